@@ -1,0 +1,90 @@
+#include "augment.h"
+
+#include <algorithm>
+#include <cstring>
+#include <future>
+#include <stdexcept>
+#include <string>
+
+#include "colour.h"
+
+namespace viewdistill {
+namespace {
+
+// Fills `count` pixels from `first` on with copies of `pixel`.
+void repeat_pixel(const uint8_t* pixel, uint8_t* first, int64_t count) {
+    const uint8_t rgb[3] = {pixel[0], pixel[1], pixel[2]};
+    for (int64_t i = 0; i < count; ++i) std::memcpy(first + 3 * i, rgb, 3);
+}
+
+}  // namespace
+
+Augmenter::Augmenter(int64_t height, int64_t width, int64_t pad, double jitter)
+    : height_(height), width_(width), pad_(pad), jitter_(jitter) {
+    if (pad < 0 || pad > INT32_MAX)
+        throw std::invalid_argument("pad must be between 0 and 2**31 - 1, got " + std::to_string(pad));
+    if (!(jitter >= 0 && jitter <= 1))
+        throw std::invalid_argument("jitter must be between 0 and 1, got " + std::to_string(jitter));
+}
+
+Draw Augmenter::draw(Random& random) const {
+    Draw draw;
+    if (pad_ > 0) {
+        // A shift past the far edge looks the same as one that just reaches it.
+        draw.dy = std::clamp(random.below(2 * pad_ + 1) - pad_, 1 - height_, height_ - 1);
+        draw.dx = std::clamp(random.below(2 * pad_ + 1) - pad_, 1 - width_, width_ - 1);
+    }
+    if (jitter_ > 0) {
+        draw.brightness = random.around_one(jitter_);
+        draw.contrast = random.around_one(jitter_);
+        draw.saturation = random.around_one(jitter_);
+    }
+    return draw;
+}
+
+float Augmenter::mean_grey(const uint8_t* image) const {
+    return jitter_ > 0 ? average_grey(image, height_ * width_) : 0;
+}
+
+void Augmenter::run_one(const ImageJob& job) const {
+    const Draw& draw = job.draw;
+    const auto output = [&](int64_t y, int64_t x) { return job.destination + 3 * (y * width_ + x); };
+
+    // The output's rows [top, bottom) and columns [left, right) come from inside the source.
+    const int64_t top = std::max<int64_t>(0, -draw.dy), bottom = std::min(height_, height_ - draw.dy);
+    const int64_t left = std::max<int64_t>(0, -draw.dx), right = std::min(width_, width_ - draw.dx);
+
+    // In flat memory a shift is one constant offset, so that whole rectangle is a single long run, which
+    // vectorises far better than short rows. The pixels that wrap around a row's end are repaired below.
+    const uint8_t* source = job.source + 3 * ((top + draw.dy) * width_ + left + draw.dx);
+    const int64_t pixels = (bottom - top - 1) * width_ + (right - left);
+    if (jitter_ > 0) {
+        const ColourMap map(draw.brightness, draw.contrast, draw.saturation, job.mean_grey);
+        recolour(source, output(top, left), pixels, map);
+    } else {
+        std::memcpy(output(top, left), source, 3 * pixels);
+    }
+
+    if (left > 0)
+        for (int64_t y = top; y < bottom; ++y) repeat_pixel(output(y, left), output(y, 0), left);
+    if (right < width_)
+        for (int64_t y = top; y < bottom; ++y) repeat_pixel(output(y, right - 1), output(y, right), width_ - right);
+    for (int64_t y = 0; y < top; ++y) std::memcpy(output(y, 0), output(top, 0), 3 * width_);
+    for (int64_t y = bottom; y < height_; ++y) std::memcpy(output(y, 0), output(bottom - 1, 0), 3 * width_);
+}
+
+void Augmenter::run(const std::vector<ImageJob>& jobs, int64_t threads) const {
+    const auto count = static_cast<int64_t>(jobs.size());
+    const int64_t shares = std::max<int64_t>(1, std::min(threads, count));
+    const auto run_share = [&](int64_t share) {
+        for (int64_t i = count * share / shares; i < count * (share + 1) / shares; ++i) run_one(jobs[i]);
+    };
+    // Threads live for one call only: a standing pool would not survive the fork of an env worker.
+    std::vector<std::future<void>> others;
+    for (int64_t share = 1; share < shares; ++share)
+        others.push_back(std::async(std::launch::async, run_share, share));
+    run_share(0);
+    for (auto& other : others) other.get();
+}
+
+}  // namespace viewdistill

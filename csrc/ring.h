@@ -1,0 +1,101 @@
+// The replay ring: rows of frames and float fields, linked into episodes. It knows nothing of Python.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <mutex>
+#include <vector>
+
+#include "augment.h"
+#include "pages.h"
+#include "random.h"
+
+namespace viewdistill {
+
+struct Settings {
+    int64_t capacity, cameras, height, width;
+    std::vector<int64_t> field_widths;
+    int64_t n_step;
+    double gamma;
+    int64_t pad;
+    double jitter;
+    int64_t threads;
+};
+
+// Rows on their way in. Every pointer is to a C-contiguous array with `count` rows.
+struct Rows {
+    int64_t count;
+    const uint8_t* images;
+    std::vector<const float*> fields;
+    const float* reward;      // null for standalone frames
+    const uint8_t* final;     // null for none
+    const uint8_t* terminal;  // null for none
+};
+
+// Where to write sampled rows.
+struct Batch {
+    uint8_t* images;
+    std::vector<float*> fields;
+};
+
+// Everything but the frames that is needed to restore a ring, in slot order.
+struct Snapshot {
+    int64_t size, head;
+    uint64_t random_state;
+    std::vector<std::vector<float>> fields;
+    std::vector<float> reward;
+    std::vector<uint8_t> terminal;
+    std::vector<int64_t> successor;
+};
+
+// Any thread may call any method: those that touch the rows take turns.
+class Ring {
+public:
+    Ring(const Settings& settings, uint64_t seed);
+
+    // Row i follows row i of the previous call, unless that one was final or the count has changed.
+    void add(const Rows& rows);
+    void sample(int64_t count, const Batch& batch);
+    void sample_transitions(int64_t count, const Batch& first, const Batch& last, float* reward, float* discount);
+
+    Snapshot save() const;
+    // The caller checks the lengths of the arrays, and this checks their contents before it changes anything.
+    void load(const Snapshot& snapshot, const uint8_t* frames);
+
+    int64_t size() const;
+    int64_t nbytes() const { return nbytes_; }
+    const Settings& settings() const { return settings_; }
+    uint8_t* frames() const { return frames_.as<uint8_t>(); }
+
+private:
+    static constexpr int64_t NONE = -1;
+
+    struct Step {
+        int64_t successor;  // the slot of the episode's next row, or NONE
+        float reward;
+        bool terminal;
+    };
+
+    static int64_t checked_nbytes(const Settings& settings);
+    void measure_frames(int64_t slot, const uint8_t* images);
+    void gather(int64_t slot, const Batch& batch, int64_t index, std::vector<ImageJob>& jobs);
+    Step& step(int64_t slot) const { return steps_.as<Step>()[slot]; }
+    float* field(size_t which, int64_t slot) const;
+
+    const Settings settings_;
+    const int64_t nbytes_, image_bytes_, row_bytes_;
+    const Augmenter augmenter_;
+
+    Pages frames_;              // uint8 (capacity, cameras, height, width, 3)
+    Pages mean_greys_;          // float (capacity, cameras)
+    Pages steps_;               // Step (capacity)
+    std::deque<Pages> fields_;  // each float (capacity, its width)
+
+    int64_t size_ = 0, head_ = 0;  // head_ is the slot that is written next
+    std::deque<int64_t> starts_;   // the slots that have a successor, oldest first
+    std::vector<bool> open_;       // for each row of the latest add: does its episode go on?
+    Random random_;
+    mutable std::mutex mutex_;
+};
+
+}  // namespace viewdistill
