@@ -17,18 +17,21 @@ constexpr py::ssize_t ANY = -1;  // in an expected shape
 
 // Converting to this copies an array only if it is strided, misaligned or of another dtype.
 template <class T>
-using Array = py::array_t<T, py::array::c_style | py::array::forcecast | py::detail::npy_api::NPY_ARRAY_ALIGNED_>;
+using Array =
+    py::array_t<T, py::array::c_style | py::array::forcecast | py::detail::npy_api::NPY_ARRAY_ALIGNED_>;
 
 inline std::string describe(const Shape& shape) {
     std::string text;
-    for (const py::ssize_t size : shape) text += (text.empty() ? "" : ", ") + (size == ANY ? "any" : std::to_string(size));
+    for (const py::ssize_t size : shape)
+        text += (text.empty() ? "" : ", ") + (size == ANY ? "any" : std::to_string(size));
     return "(" + text + (shape.size() == 1 ? ",)" : ")");
 }
 
 // `value` as a contiguous array. Its dtype must be T, or of a NumPy kind in `castable` ("f" for any float).
 // Images allow no cast, which would turn floats in [0, 1] into black frames without a word.
 template <class T>
-Array<T> checked(py::handle value, const std::string& name, const Shape& expected, const std::string& castable = "") {
+Array<T> checked(py::handle value, const std::string& name, const Shape& expected,
+                 const std::string& castable = "") {
     const py::array array = py::array::ensure(value);
     if (!array) throw py::type_error(name + " must be an array, got " + Py_TYPE(value.ptr())->tp_name);
     const py::dtype dtype = py::dtype::of<T>();
@@ -38,8 +41,10 @@ Array<T> checked(py::handle value, const std::string& name, const Shape& expecte
 
     const Shape shape(array.shape(), array.shape() + array.ndim());
     bool matches = shape.size() == expected.size();
-    for (size_t i = 0; matches && i < shape.size(); ++i) matches = expected[i] == ANY || expected[i] == shape[i];
-    if (!matches) throw py::value_error(name + " must have shape " + describe(expected) + ", got " + describe(shape));
+    for (size_t i = 0; matches && i < shape.size(); ++i)
+        matches = expected[i] == ANY || expected[i] == shape[i];
+    if (!matches)
+        throw py::value_error(name + " must have shape " + describe(expected) + ", got " + describe(shape));
     return Array<T>(array);
 }
 

@@ -11,6 +11,13 @@
 namespace viewdistill {
 namespace {
 
+// Brightness scales away from black, contrast from the image's mean grey, and saturation from the pixel's
+// own grey. Applied in that order, the three fold into one affine map.
+ColourMap fold(const Draw& draw, double mean_grey) {
+    const double b = draw.brightness, c = draw.contrast, s = draw.saturation;
+    return {b * c * s, b * c * (1 - s), b * (1 - c) * mean_grey};
+}
+
 // Fills `count` pixels from `first` on with copies of `pixel`.
 void repeat_pixel(const uint8_t* pixel, uint8_t* first, int64_t count) {
     const uint8_t rgb[3] = {pixel[0], pixel[1], pixel[2]};
@@ -46,7 +53,7 @@ float Augmenter::mean_grey(const uint8_t* image) const {
     return jitter_ > 0 ? average_grey(image, height_ * width_) : 0;
 }
 
-void Augmenter::run_one(const ImageJob& job) const {
+void Augmenter::run_one(const ImageJob& job, const uint8_t* next_source) const {
     const Draw& draw = job.draw;
     const auto output = [&](int64_t y, int64_t x) { return job.destination + 3 * (y * width_ + x); };
 
@@ -59,8 +66,7 @@ void Augmenter::run_one(const ImageJob& job) const {
     const uint8_t* source = job.source + 3 * ((top + draw.dy) * width_ + left + draw.dx);
     const int64_t pixels = (bottom - top - 1) * width_ + (right - left);
     if (jitter_ > 0) {
-        const ColourMap map(draw.brightness, draw.contrast, draw.saturation, job.mean_grey);
-        recolour(source, output(top, left), pixels, map);
+        recolour(source, output(top, left), pixels, fold(draw, job.mean_grey), next_source);
     } else {
         std::memcpy(output(top, left), source, 3 * pixels);
     }
@@ -68,7 +74,8 @@ void Augmenter::run_one(const ImageJob& job) const {
     if (left > 0)
         for (int64_t y = top; y < bottom; ++y) repeat_pixel(output(y, left), output(y, 0), left);
     if (right < width_)
-        for (int64_t y = top; y < bottom; ++y) repeat_pixel(output(y, right - 1), output(y, right), width_ - right);
+        for (int64_t y = top; y < bottom; ++y)
+            repeat_pixel(output(y, right - 1), output(y, right), width_ - right);
     for (int64_t y = 0; y < top; ++y) std::memcpy(output(y, 0), output(top, 0), 3 * width_);
     for (int64_t y = bottom; y < height_; ++y) std::memcpy(output(y, 0), output(bottom - 1, 0), 3 * width_);
 }
@@ -77,7 +84,8 @@ void Augmenter::run(const std::vector<ImageJob>& jobs, int64_t threads) const {
     const auto count = static_cast<int64_t>(jobs.size());
     const int64_t shares = std::max<int64_t>(1, std::min(threads, count));
     const auto run_share = [&](int64_t share) {
-        for (int64_t i = count * share / shares; i < count * (share + 1) / shares; ++i) run_one(jobs[i]);
+        for (int64_t i = count * share / shares; i < count * (share + 1) / shares; ++i)
+            run_one(jobs[i], jobs[std::min(i + 1, count - 1)].source);
     };
     // Threads live for one call only: a standing pool would not survive the fork of an env worker.
     std::vector<std::future<void>> others;

@@ -34,7 +34,7 @@ public:
     void run(const std::vector<ImageJob>& jobs, int64_t threads) const;
 
 private:
-    void run_one(const ImageJob& job) const;
+    void run_one(const ImageJob& job, const uint8_t* next_source) const;
 
     int64_t height_, width_, pad_;
     double jitter_;

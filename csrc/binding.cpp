@@ -31,7 +31,8 @@ Array<uint8_t> augment(const py::object& input, int64_t pad, double jitter, uint
         std::vector<ImageJob> jobs;
         for (int64_t i = 0; i < count; ++i) {
             const int64_t at = i * height * width * 3;
-            jobs.push_back({source + at, destination + at, augmenter.mean_grey(source + at), augmenter.draw(random)});
+            jobs.push_back(
+                {source + at, destination + at, augmenter.mean_grey(source + at), augmenter.draw(random)});
         }
         augmenter.run(jobs, 1);
     }
@@ -56,12 +57,13 @@ public:
             if (width < 1) throw py::value_error("field '" + name + "' must have a width of at least 1");
             widths.push_back(width);
         }
-        const Settings settings{capacity, shape[0], shape[1], shape[2], widths, n_step, gamma, pad, jitter, threads};
+        const Settings settings{capacity, shape[0], shape[1], shape[2], widths,
+                                n_step,   gamma,    pad,      jitter,   threads};
         return std::make_unique<ReplayBuffer>(settings, fields, seed);
     }
 
-    void add(const py::object& input, const py::object& reward, const py::object& final, const py::object& terminal,
-             const py::kwargs& given) {
+    void add(const py::object& input, const py::object& reward, const py::object& final,
+             const py::object& terminal, const py::kwargs& given) {
         const auto images = checked<uint8_t>(input, "images", images_shape(ANY));
         const py::ssize_t count = images.shape(0);
         if (reward.is_none() && !(final.is_none() && terminal.is_none()))
@@ -77,7 +79,9 @@ public:
             return array.data();
         };
         const auto flags = [&](const py::object& value, const char* name) -> const uint8_t* {
-            return value.is_none() ? nullptr : reinterpret_cast<const uint8_t*>(keep(checked<bool>(value, name, {count})));
+            return value.is_none()
+                       ? nullptr
+                       : reinterpret_cast<const uint8_t*>(keep(checked<bool>(value, name, {count})));
         };
         Rows rows{count, images.data(), {}, nullptr, flags(final, "final"), flags(terminal, "terminal")};
         if (!reward.is_none()) rows.reward = keep(checked<float>(reward, "reward", {count}, "fiu"));
@@ -139,12 +143,14 @@ public:
             return unread.attr("pop")(key);
         };
         const auto number = [&](const char* key) { return checked<int64_t>(take(key), key, {1}).at(0); };
-        const auto values = [](const auto& array) { return std::vector(array.data(), array.data() + array.size()); };
+        const auto values = [](const auto& array) {
+            return std::vector(array.data(), array.data() + array.size());
+        };
 
         const int64_t capacity = number("capacity");
         if (capacity != ring_.settings().capacity)
-            throw py::value_error("state is from a buffer of capacity " + std::to_string(capacity) + ", not " +
-                                  std::to_string(ring_.settings().capacity));
+            throw py::value_error("state is from a buffer of capacity " + std::to_string(capacity) +
+                                  ", not " + std::to_string(ring_.settings().capacity));
         const auto images = checked<uint8_t>(take("images"), "images", images_shape(ANY));
         const py::ssize_t size = images.shape(0);
         Snapshot saved;
@@ -189,7 +195,8 @@ private:
         auto images = new_images(images_shape(count));
         result[py::str(prefix + "images")] = images;
         Batch batch{images.mutable_data(), {}};
-        for (const auto& [name, width] : fields_) batch.fields.push_back(new_floats({count, width}, prefix + name, result));
+        for (const auto& [name, width] : fields_)
+            batch.fields.push_back(new_floats({count, width}, prefix + name, result));
         return batch;
     }
 
@@ -205,18 +212,25 @@ PYBIND11_MODULE(replay, module) {
     module.def("augment", &augment, "images"_a, py::kw_only(), "pad"_a, "jitter"_a, "seed"_a,
                "Shift and colour-jitter uint8 (N, H, W, 3) images, each with its own draw.");
 
-    py::class_<ReplayBuffer>(module, "ReplayBuffer", "A ring of rows: camera frames, float fields and a reward.")
-        .def(py::init(&ReplayBuffer::create), "capacity"_a, py::kw_only(), "image_shape"_a, "fields"_a = Fields{},
-             "n_step"_a = 1, "gamma"_a = 0.99, "pad"_a = 0, "jitter"_a = 0.0, "seed"_a = 0, "threads"_a = 1)
-        .def("add", &ReplayBuffer::add, "images"_a, py::kw_only(), "reward"_a = py::none(), "final"_a = py::none(),
-             "terminal"_a = py::none(), "Store one row for each env; row i follows row i of the previous call.")
-        .def("sample", &ReplayBuffer::sample, "batch_size"_a, "Augmented images and fields of uniformly drawn rows.")
+    py::class_<ReplayBuffer>(module, "ReplayBuffer",
+                             "A ring of rows: camera frames, float fields and a reward.")
+        .def(py::init(&ReplayBuffer::create), "capacity"_a, py::kw_only(), "image_shape"_a,
+             "fields"_a = Fields{}, "n_step"_a = 1, "gamma"_a = 0.99, "pad"_a = 0, "jitter"_a = 0.0,
+             "seed"_a = 0, "threads"_a = 1)
+        .def("add", &ReplayBuffer::add, "images"_a, py::kw_only(), "reward"_a = py::none(),
+             "final"_a = py::none(), "terminal"_a = py::none(),
+             "Store one row for each env; row i follows row i of the previous call.")
+        .def("sample", &ReplayBuffer::sample, "batch_size"_a,
+             "Augmented images and fields of uniformly drawn rows.")
         .def("sample_transitions", &ReplayBuffer::sample_transitions, "batch_size"_a,
              "Uniformly drawn n-step transitions, with their return and discount.")
-        .def("state_dict", &ReplayBuffer::state_dict, "The contents as arrays; the images are a view, not a copy.")
-        .def("load_state_dict", &ReplayBuffer::load_state_dict, "state"_a, "Replace the contents with a saved state.")
+        .def("state_dict", &ReplayBuffer::state_dict,
+             "The contents as arrays; the images are a view, not a copy.")
+        .def("load_state_dict", &ReplayBuffer::load_state_dict, "state"_a,
+             "Replace the contents with a saved state.")
         .def("__len__", &ReplayBuffer::size)
-        .def_property_readonly("nbytes", &ReplayBuffer::nbytes, "Bytes of memory that the buffer takes when full.");
+        .def_property_readonly("nbytes", &ReplayBuffer::nbytes,
+                               "Bytes of memory that the buffer takes when full.");
 }
 
 }  // namespace viewdistill

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <cstring>
 #include <stdexcept>
 #include <string>
 
@@ -12,83 +13,134 @@
 namespace viewdistill {
 namespace {
 
-// Grey is ITU-R BT.601 luma, in 256ths.
-constexpr int RED = 77, GREEN = 150, BLUE = 29;
+constexpr double LUMA[3] = {0.299, 0.587, 0.114};  // a pixel's grey, as in ITU-R BT.601
 
-// Fraction bits. Gains reach 8 when jitter is 1, and sums about 3,500: both still fit an int16.
-constexpr int VALUE_BITS = 7, GAIN_BITS = 12, SUM_BITS = VALUE_BITS + GAIN_BITS - 16;
+// Bytes per step: whole pixels, and whole vectors of every width.
+constexpr int BLOCK = 192;
+constexpr int CACHE_LINE = 64;
 
-// Pixels per step. A constant trip count lets the compiler emit whole vectors and no remainder loop.
-constexpr int64_t BLOCK = 64;
+// Splitting RGBRGB... into planes takes shuffles, which cost more than all the arithmetic. Instead, note that
+// the other bytes of a pixel are at most two away. So every output byte is a weighted sum of the five input
+// bytes around it, with weight 0 on those of other pixels, and the weights repeat every three bytes.
+constexpr int REACH = 2, TAPS = 2 * REACH + 1;
 
-int16_t to_fixed(double value, int bits) {
-    return static_cast<int16_t>(std::clamp<long>(std::lround(value * (1 << bits)), INT16_MIN, INT16_MAX));
+// A 16-bit lane holds an even and an odd byte, so a block's weights are indexed [parity][tap][lane].
+struct Weights {
+    alignas(64) int16_t at[2][TAPS][BLOCK / 2];
+};
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the even byte must be the low half of a lane");
+
+// Fraction bits of fixed-point numbers. multiply_high adds those of its factors and takes away 16.
+// At the largest jitter a weight stays under 16 and a sum under 4,096, so neither overflows.
+constexpr int LUMA_BITS = 15, GAIN_BITS = 12, WEIGHT_BITS = LUMA_BITS + GAIN_BITS - 16;
+constexpr int SUM_BITS = 8 + WEIGHT_BITS - 16;
+
+// The weights that give every byte the grey of its pixel.
+constexpr Weights GREY_WEIGHTS = [] {
+    Weights weights{};
+    for (int byte = 0; byte < BLOCK; ++byte)
+        for (int channel = 0; channel < 3; ++channel)
+            weights.at[byte % 2][REACH + channel - byte % 3][byte / 2] = LUMA[channel] * (1 << LUMA_BITS);
+    return weights;
+}();
+
+KERNEL int16_t to_fixed(double value, int bits) {
+    return static_cast<int16_t>(std::lround(value * (1 << bits)));
 }
 
-// The high half of a product: a single instruction on x86.
+// The high half of a product: one instruction for a whole vector on x86.
 KERNEL int16_t multiply_high(int16_t a, int16_t b) { return static_cast<int16_t>((a * b) >> 16); }
 
-KERNEL uint8_t map_channel(uint8_t value, int16_t gain, int16_t pixel_offset) {
-    const int16_t sum = multiply_high(value << VALUE_BITS, gain) + pixel_offset;
-    const int16_t level = sum >> SUM_BITS;
-    return static_cast<uint8_t>(std::min<int16_t>(std::max<int16_t>(level, 0), 255));
+// (*byte - 128) * 256. It loads two bytes and drops one, so that a vector of these is one plain load.
+KERNEL int16_t load_centred(const uint8_t* byte) {
+    uint16_t lane;
+    std::memcpy(&lane, byte, 2);
+    return static_cast<int16_t>((lane << 8) ^ 0x8000);
 }
 
-KERNEL void map_pixels(const uint8_t* __restrict in, uint8_t* __restrict out, int64_t pixels, ColourMap map) {
-    for (int64_t i = 0; i < pixels; ++i) {
-        const uint8_t r = in[3 * i], g = in[3 * i + 1], b = in[3 * i + 2];
-        const uint16_t grey = RED * r + GREEN * g + BLUE * b;
-        const int16_t offset = multiply_high(grey >> (8 - VALUE_BITS), map.grey_gain) + map.offset;
-        out[3 * i] = map_channel(r, map.value_gain, offset);
-        out[3 * i + 1] = map_channel(g, map.value_gain, offset);
-        out[3 * i + 2] = map_channel(b, map.value_gain, offset);
+KERNEL int16_t to_byte(int16_t sum) { return std::min<int16_t>(std::max<int16_t>(sum >> SUM_BITS, 0), 255); }
+
+// Reads up to MARGIN bytes on either side of the block.
+constexpr int MARGIN = REACH + 1;
+KERNEL void map_block(const uint8_t* __restrict in, uint8_t* __restrict out, const Weights& weights,
+                      int16_t offset) {
+    for (int lane = 0; lane < BLOCK / 2; ++lane) {
+        int16_t even = offset, odd = offset;
+        for (int tap = 0; tap < TAPS; ++tap) {
+            even += multiply_high(load_centred(in + 2 * lane + tap - REACH), weights.at[0][tap][lane]);
+            odd += multiply_high(load_centred(in + 2 * lane + tap - REACH + 1), weights.at[1][tap][lane]);
+        }
+        const uint16_t both = to_byte(even) | to_byte(odd) << 8;
+        std::memcpy(out + 2 * lane, &both, 2);
     }
 }
 
-KERNEL void recolour_kernel(const uint8_t* in, uint8_t* out, int64_t pixels, ColourMap map) {
-    if (pixels < BLOCK) return map_pixels(in, out, pixels, map);
-    for (int64_t next = 0; next < pixels; next += BLOCK) {
-        // The last block steps back to stay inside the run; it writes a few pixels a second time.
-        const int64_t first = 3 * std::min(next, pixels - BLOCK);
-        map_pixels(in + first, out + first, BLOCK, map);
+KERNEL void recolour_kernel(const uint8_t* in, uint8_t* out, int64_t pixels, ColourMap map,
+                            const uint8_t* next) {
+    const int16_t grey_gain = to_fixed(map.grey_gain, GAIN_BITS),
+                  value_gain = to_fixed(map.value_gain, WEIGHT_BITS);
+    Weights weights;
+    for (int parity = 0; parity < 2; ++parity)
+        for (int tap = 0; tap < TAPS; ++tap)
+            for (int lane = 0; lane < BLOCK / 2; ++lane)
+                weights.at[parity][tap][lane] = multiply_high(GREY_WEIGHTS.at[parity][tap][lane], grey_gain) +
+                                                (tap == REACH ? value_gain : 0);
+    // Undoes the centring. The 0.5 rounds to nearest, and the 1 makes up for products that round down.
+    const int16_t offset = to_fixed(map.offset + 128 * (map.value_gain + map.grey_gain) + 0.5, SUM_BITS) + 1;
+
+    const int64_t bytes = 3 * pixels;
+    for (int64_t at = 0; at < bytes; at += BLOCK) {
+        if (at >= MARGIN && at + BLOCK + MARGIN <= bytes) {
+            for (int line = 0; line < BLOCK; line += CACHE_LINE) __builtin_prefetch(next + at + line);
+            map_block(in + at, out + at, weights, offset);
+        } else {
+            // A block at either end would read outside the run, so it goes through a padded copy.
+            uint8_t padded[MARGIN + BLOCK + MARGIN] = {}, mapped[BLOCK];
+            const int64_t length = std::min<int64_t>(BLOCK, bytes - at);
+            std::memcpy(padded + MARGIN, in + at, length);
+            map_block(padded + MARGIN, mapped, weights, offset);
+            std::memcpy(out + at, mapped, length);
+        }
     }
 }
 
 KERNEL float average_grey_kernel(const uint8_t* image, int64_t pixels) {
-    constexpr int weights[3] = {RED, GREEN, BLUE};
-    int64_t total = 0, done = 0;
-    while (pixels - done >= BLOCK) {
-        // Summing whole blocks byte by byte needs no shuffles, and 256 bytes cannot overflow 16 bits.
-        uint16_t sums[3 * BLOCK] = {};
-        for (int blocks = 0; blocks < 256 && pixels - done >= BLOCK; ++blocks, done += BLOCK)
-            for (int i = 0; i < 3 * BLOCK; ++i) sums[i] += image[3 * done + i];
-        for (int i = 0; i < 3 * BLOCK; i += 3) total += RED * sums[i] + GREEN * sums[i + 1] + BLUE * sums[i + 2];
+    const int64_t bytes = 3 * pixels;
+    int64_t totals[3] = {}, at = 0;
+    while (at + BLOCK <= bytes) {
+        // Adding whole blocks byte by byte needs no shuffles, and 256 bytes cannot overflow 16 bits.
+        uint16_t sums[BLOCK] = {};
+        for (int blocks = 0; blocks < 256 && at + BLOCK <= bytes; ++blocks, at += BLOCK)
+            for (int i = 0; i < BLOCK; ++i) sums[i] += image[at + i];
+        for (int i = 0; i < BLOCK; i += 3)
+            for (int channel = 0; channel < 3; ++channel) totals[channel] += sums[i + channel];
     }
-    for (int64_t i = 3 * done; i < 3 * pixels; ++i) total += weights[i % 3] * image[i];
-    return static_cast<float>(static_cast<double>(total) / (256.0 * static_cast<double>(pixels)));
+    for (; at < bytes; ++at) totals[at % 3] += image[at];
+    return static_cast<float>((LUMA[0] * totals[0] + LUMA[1] * totals[1] + LUMA[2] * totals[2]) / pixels);
 }
 
 // ---- The same two loops, compiled once for each instruction set ----
 
 struct Kernels {
     const char* name;
-    void (*recolour)(const uint8_t*, uint8_t*, int64_t, ColourMap);
+    void (*recolour)(const uint8_t*, uint8_t*, int64_t, ColourMap, const uint8_t*);
     float (*average_grey)(const uint8_t*, int64_t);
 };
 
-#define COMPILE_KERNELS(name, attributes)                                                             \
-    attributes void recolour_##name(const uint8_t* in, uint8_t* out, int64_t pixels, ColourMap map) { \
-        recolour_kernel(in, out, pixels, map);                                                        \
-    }                                                                                                 \
-    attributes float average_grey_##name(const uint8_t* image, int64_t pixels) {                      \
-        return average_grey_kernel(image, pixels);                                                    \
-    }                                                                                                 \
+#define COMPILE_KERNELS(name, attributes)                                                           \
+    attributes void recolour_##name(const uint8_t* in, uint8_t* out, int64_t pixels, ColourMap map, \
+                                    const uint8_t* next) {                                          \
+        recolour_kernel(in, out, pixels, map, next);                                                \
+    }                                                                                               \
+    attributes float average_grey_##name(const uint8_t* image, int64_t pixels) {                    \
+        return average_grey_kernel(image, pixels);                                                  \
+    }                                                                                               \
     constexpr Kernels name{#name, recolour_##name, average_grey_##name};
 
 COMPILE_KERNELS(baseline, )
 #ifdef __x86_64__
 COMPILE_KERNELS(avx2, __attribute__((target("avx2"))))
-COMPILE_KERNELS(avx512, __attribute__((target("avx512bw,avx512vl,avx512vbmi"))))
+COMPILE_KERNELS(avx512, __attribute__((target("avx512bw"))))
 #endif
 
 Kernels choose_kernels() {
@@ -97,7 +149,7 @@ Kernels choose_kernels() {
     if (limit != "avx512" && limit != "avx2" && limit != "baseline")
         throw std::invalid_argument("VIEWDISTILL_ISA must be avx512, avx2 or baseline, got " + limit);
 #ifdef __x86_64__
-    if (limit == "avx512" && __builtin_cpu_supports("avx512vbmi")) return avx512;
+    if (limit == "avx512" && __builtin_cpu_supports("avx512bw")) return avx512;
     if (limit != "baseline" && __builtin_cpu_supports("avx2")) return avx2;
 #endif
     return baseline;
@@ -110,14 +162,9 @@ const Kernels& kernels() {
 
 }  // namespace
 
-ColourMap::ColourMap(double brightness, double contrast, double saturation, double mean_grey)
-    : value_gain(to_fixed(brightness * contrast * saturation, GAIN_BITS)),
-      grey_gain(to_fixed(brightness * contrast * (1 - saturation), GAIN_BITS)),
-      // The extra 0.5 rounds to nearest; the rest makes up for the products, which round down.
-      offset(to_fixed(brightness * (1 - contrast) * mean_grey + 0.5 + 0.5 / (1 << SUM_BITS), SUM_BITS)) {}
-
-void recolour(const uint8_t* source, uint8_t* destination, int64_t pixels, ColourMap map) {
-    kernels().recolour(source, destination, pixels, map);
+void recolour(const uint8_t* source, uint8_t* destination, int64_t pixels, ColourMap map,
+              const uint8_t* next) {
+    kernels().recolour(source, destination, pixels, map, next);
 }
 
 float average_grey(const uint8_t* image, int64_t pixels) { return kernels().average_grey(image, pixels); }

@@ -5,17 +5,16 @@
 
 namespace viewdistill {
 
-// Brightness b, contrast c and saturation s, applied in that order, fold into one affine map of a channel:
-//     out = b c s * value  +  b c (1 - s) * (its pixel's grey)  +  b (1 - c) * (the image's mean grey)
-// It is held in 16-bit fixed point, which fits twice as many values in a vector register as float does.
+// out = value_gain * (the channel's value) + grey_gain * (its pixel's grey) + offset
 struct ColourMap {
-    ColourMap(double brightness, double contrast, double saturation, double mean_grey);
-
-    int16_t value_gain, grey_gain, offset;
+    double value_gain, grey_gain, offset;
 };
 
 // Maps a run of RGB pixels, saturating at 0 and 255. Source and destination must not overlap.
-void recolour(const uint8_t* source, uint8_t* destination, int64_t pixels, ColourMap map);
+// The arithmetic is 16-bit fixed point, which fits twice as many values in a vector as float does.
+// Meanwhile it fetches as many bytes at `next` into the cache, so that memory and arithmetic overlap.
+void recolour(const uint8_t* source, uint8_t* destination, int64_t pixels, ColourMap map,
+              const uint8_t* next);
 
 float average_grey(const uint8_t* image, int64_t pixels);
 

@@ -5,11 +5,14 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <fstream>
 #include <vector>
 
 namespace viewdistill {
 namespace {
+
+constexpr size_t HUGE_PAGE = 2 << 20;
 
 // Enough for the images and next images of a few buffers that are sampled in turn.
 constexpr size_t MAX_SPARE_BATCHES = 8;
@@ -44,19 +47,21 @@ std::string gigabytes(double bytes) {
 void require_memory(double bytes, const std::string& what) {
     static const double available = machine_memory();
     if (bytes > available)
-        throw OutOfMemory(what + " needs " + gigabytes(bytes) + ", but this machine has " + gigabytes(available));
+        throw OutOfMemory(what + " needs " + gigabytes(bytes) + ", but this machine has " +
+                          gigabytes(available));
 }
 
-Pages::Pages(size_t bytes) : bytes_(std::max<size_t>(bytes, 1)) {
-    data_ = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (data_ == MAP_FAILED) throw OutOfMemory("the system refused " + gigabytes(static_cast<double>(bytes)));
+Pages::Pages(size_t bytes) : bytes_(bytes) {
+    const bool huge = bytes >= HUGE_PAGE;
+    if (posix_memalign(&data_, huge ? HUGE_PAGE : 64, std::max<size_t>(bytes, 1)) != 0)
+        throw OutOfMemory("the system refused to allocate " + gigabytes(static_cast<double>(bytes)));
 #ifdef MADV_HUGEPAGE
     // Random reads from gigabytes of 4 kB pages would miss the TLB every time. Only a hint: it may fail.
-    madvise(data_, bytes_, MADV_HUGEPAGE);
+    if (huge) madvise(data_, bytes, MADV_HUGEPAGE);
 #endif
 }
 
-Pages::~Pages() { munmap(data_, bytes_); }
+Pages::~Pages() { std::free(data_); }
 
 std::unique_ptr<Pages> take_batch_pages(size_t bytes) {
     // Newest first, as those pages are the likeliest to be in cache.

@@ -19,7 +19,7 @@ struct OutOfMemory : std::bad_alloc {
 // an absurd request cannot overflow on its way here.
 void require_memory(double bytes, const std::string& what);
 
-// Zero-filled pages straight from the OS. Each takes up memory only once it is written.
+// An uninitialised block. The OS backs each page of a large one only once it is written.
 class Pages {
 public:
     explicit Pages(size_t bytes);
@@ -28,7 +28,9 @@ public:
     Pages& operator=(const Pages&) = delete;
 
     template <class T>
-    T* as() const { return static_cast<T*>(data_); }
+    T* as() const {
+        return static_cast<T*>(data_);
+    }
     size_t bytes() const { return bytes_; }
 
 private:

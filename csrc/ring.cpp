@@ -39,7 +39,8 @@ Ring::Ring(const Settings& settings, uint64_t seed)
       mean_greys_(settings.capacity * settings.cameras * sizeof(float)),
       steps_(settings.capacity * sizeof(Step)),
       random_{seed} {
-    for (const int64_t width : settings.field_widths) fields_.emplace_back(settings.capacity * width * sizeof(float));
+    for (const int64_t width : settings.field_widths)
+        fields_.emplace_back(settings.capacity * width * sizeof(float));
 }
 
 int64_t Ring::size() const {
@@ -63,14 +64,16 @@ void Ring::measure_frames(int64_t slot, const uint8_t* images) {
 void Ring::add(const Rows& rows) {
     const int64_t capacity = settings_.capacity;
     if (rows.count > capacity)
-        throw std::invalid_argument("cannot add " + std::to_string(rows.count) + " rows at once to a buffer of capacity " +
-                                    std::to_string(capacity));
+        throw std::invalid_argument("cannot add " + std::to_string(rows.count) +
+                                    " rows at once to a buffer of capacity " + std::to_string(capacity));
     if (rows.count == 0) return;
     const std::lock_guard lock(mutex_);
 
     // With another number of rows there is no telling which env is which. Cutting the open episodes loses one
-    // transition each, while a wrong guess would invent one. And an add that fills the ring leaves nothing to follow.
-    if (rows.count != static_cast<int64_t>(open_.size()) || rows.count == capacity) open_.assign(rows.count, false);
+    // transition each, while a wrong guess would invent one. And an add that fills the ring leaves nothing to
+    // follow.
+    if (rows.count != static_cast<int64_t>(open_.size()) || rows.count == capacity)
+        open_.assign(rows.count, false);
 
     for (int64_t i = 0; i < rows.count; ++i) {
         // Links only point to newer rows and the oldest row goes first, so no link is ever left dangling.
@@ -82,7 +85,8 @@ void Ring::add(const Rows& rows) {
         }
 
         uint8_t* stored = frames() + head_ * row_bytes_;
-        std::memmove(stored, rows.images + i * row_bytes_, row_bytes_);  // the input may be a view of frames()
+        std::memmove(stored, rows.images + i * row_bytes_,
+                     row_bytes_);  // the input may be a view of frames()
         measure_frames(head_, stored);
         for (size_t f = 0; f < fields_.size(); ++f) {
             const int64_t width = settings_.field_widths[f];
@@ -121,11 +125,13 @@ void Ring::sample(int64_t count, const Batch& batch) {
     augmenter_.run(jobs, settings_.threads);
 }
 
-void Ring::sample_transitions(int64_t count, const Batch& first, const Batch& last, float* reward, float* discount) {
+void Ring::sample_transitions(int64_t count, const Batch& first, const Batch& last, float* reward,
+                              float* discount) {
     const std::lock_guard lock(mutex_);
     if (starts_.empty())
-        throw std::invalid_argument(size_ == 0 ? "cannot sample from an empty buffer"
-                                               : "the buffer holds no transition: no row has a successor in its episode");
+        throw std::invalid_argument(
+            size_ == 0 ? "cannot sample from an empty buffer"
+                       : "the buffer holds no transition: no row has a successor in its episode");
     std::vector<ImageJob> jobs;
     jobs.reserve(2 * count * settings_.cameras);
     for (int64_t i = 0; i < count; ++i) {
@@ -163,8 +169,9 @@ Snapshot Ring::save() const {
 void Ring::load(const Snapshot& snapshot, const uint8_t* saved_frames) {
     const int64_t size = snapshot.size, head = snapshot.head, capacity = settings_.capacity;
     if (size > capacity || head < 0 || head >= capacity || (size < capacity && head != size))
-        throw std::invalid_argument("state has " + std::to_string(size) + " rows and head " + std::to_string(head) +
-                                    ", which a buffer of capacity " + std::to_string(capacity) + " cannot have");
+        throw std::invalid_argument("state has " + std::to_string(size) + " rows and head " +
+                                    std::to_string(head) + ", which a buffer of capacity " +
+                                    std::to_string(capacity) + " cannot have");
 
     // add() relies on links that point to newer rows, and on starts_ being in order of age.
     const int64_t oldest = size < capacity ? 0 : head;
@@ -174,8 +181,8 @@ void Ring::load(const Snapshot& snapshot, const uint8_t* saved_frames) {
         if (successor == NONE) continue;
         if (successor < 0 || successor >= size || (successor + capacity - oldest) % capacity <= order ||
             snapshot.terminal[slot])
-            throw std::invalid_argument("state is corrupt: row " + std::to_string(slot) + " cannot have successor " +
-                                        std::to_string(successor));
+            throw std::invalid_argument("state is corrupt: row " + std::to_string(slot) +
+                                        " cannot have successor " + std::to_string(successor));
         starts.push_back(slot);
     }
 

@@ -56,7 +56,8 @@ public:
     // Row i follows row i of the previous call, unless that one was final or the count has changed.
     void add(const Rows& rows);
     void sample(int64_t count, const Batch& batch);
-    void sample_transitions(int64_t count, const Batch& first, const Batch& last, float* reward, float* discount);
+    void sample_transitions(int64_t count, const Batch& first, const Batch& last, float* reward,
+                            float* discount);
 
     Snapshot save() const;
     // The caller checks the lengths of the arrays, and this checks their contents before it changes anything.
