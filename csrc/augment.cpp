@@ -18,10 +18,9 @@ ColourMap fold(const Draw& draw, double mean_grey) {
     return {b * c * s, b * c * (1 - s), b * (1 - c) * mean_grey};
 }
 
-// Fills `count` pixels from `first` on with copies of `pixel`.
-void repeat_pixel(const uint8_t* pixel, uint8_t* first, int64_t count) {
-    const uint8_t rgb[3] = {pixel[0], pixel[1], pixel[2]};
-    for (int64_t i = 0; i < count; ++i) std::memcpy(first + 3 * i, rgb, 3);
+// Copies one column of pixels over another.
+void copy_column(const uint8_t* from, uint8_t* to, int64_t rows, int64_t row_bytes) {
+    for (int64_t y = 0; y < rows; ++y) std::memcpy(to + y * row_bytes, from + y * row_bytes, 3);
 }
 
 }  // namespace
@@ -68,16 +67,16 @@ void Augmenter::run_one(const ImageJob& job, const uint8_t* next_source) const {
     if (jitter_ > 0) {
         recolour(source, output(top, left), pixels, fold(draw, job.mean_grey), next_source);
     } else {
+        prefetch(next_source, 1024);  // a head start; the CPU fetches the rest of a steady stream by itself
         std::memcpy(output(top, left), source, 3 * pixels);
     }
 
-    if (left > 0)
-        for (int64_t y = top; y < bottom; ++y) repeat_pixel(output(y, left), output(y, 0), left);
-    if (right < width_)
-        for (int64_t y = top; y < bottom; ++y)
-            repeat_pixel(output(y, right - 1), output(y, right), width_ - right);
-    for (int64_t y = 0; y < top; ++y) std::memcpy(output(y, 0), output(top, 0), 3 * width_);
-    for (int64_t y = bottom; y < height_; ++y) std::memcpy(output(y, 0), output(bottom - 1, 0), 3 * width_);
+    const int64_t rows = bottom - top, row_bytes = 3 * width_;
+    for (int64_t x = 0; x < left; ++x) copy_column(output(top, left), output(top, x), rows, row_bytes);
+    for (int64_t x = right; x < width_; ++x)
+        copy_column(output(top, right - 1), output(top, x), rows, row_bytes);
+    for (int64_t y = 0; y < top; ++y) std::memcpy(output(y, 0), output(top, 0), row_bytes);
+    for (int64_t y = bottom; y < height_; ++y) std::memcpy(output(y, 0), output(bottom - 1, 0), row_bytes);
 }
 
 void Augmenter::run(const std::vector<ImageJob>& jobs, int64_t threads) const {

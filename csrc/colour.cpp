@@ -17,7 +17,6 @@ constexpr double LUMA[3] = {0.299, 0.587, 0.114};  // a pixel's grey, as in ITU-
 
 // Bytes per step: whole pixels, and whole vectors of every width.
 constexpr int BLOCK = 192;
-constexpr int CACHE_LINE = 64;
 
 // Splitting RGBRGB... into planes takes shuffles, which cost more than all the arithmetic. Instead, note that
 // the other bytes of a pixel are at most two away. So every output byte is a weighted sum of the five input
@@ -51,24 +50,25 @@ KERNEL int16_t to_fixed(double value, int bits) {
 // The high half of a product: one instruction for a whole vector on x86.
 KERNEL int16_t multiply_high(int16_t a, int16_t b) { return static_cast<int16_t>((a * b) >> 16); }
 
-// (*byte - 128) * 256. It loads two bytes and drops one, so that a vector of these is one plain load.
-KERNEL int16_t load_centred(const uint8_t* byte) {
-    uint16_t lane;
-    std::memcpy(&lane, byte, 2);
-    return static_cast<int16_t>((lane << 8) ^ 0x8000);
-}
-
 KERNEL int16_t to_byte(int16_t sum) { return std::min<int16_t>(std::max<int16_t>(sum >> SUM_BITS, 0), 255); }
 
-// Reads up to MARGIN bytes on either side of the block.
-constexpr int MARGIN = REACH + 1;
+// Written for one lane; the compiler does a vector of lanes at once. Reads REACH bytes past both ends.
 KERNEL void map_block(const uint8_t* __restrict in, uint8_t* __restrict out, const Weights& weights,
                       int16_t offset) {
     for (int lane = 0; lane < BLOCK / 2; ++lane) {
+        // The lane's two bytes and the two on either side, each as (byte - 128) * 256 to fill an int16.
+        int16_t window[TAPS + 1];
+        for (int i = 0; i < TAPS + 1; i += 2) {
+            uint16_t pair;
+            std::memcpy(&pair, in + 2 * lane - REACH + i, 2);
+            pair ^= 0x8080;
+            window[i] = static_cast<int16_t>(pair << 8);
+            window[i + 1] = static_cast<int16_t>(pair & 0xff00);
+        }
         int16_t even = offset, odd = offset;
         for (int tap = 0; tap < TAPS; ++tap) {
-            even += multiply_high(load_centred(in + 2 * lane + tap - REACH), weights.at[0][tap][lane]);
-            odd += multiply_high(load_centred(in + 2 * lane + tap - REACH + 1), weights.at[1][tap][lane]);
+            even += multiply_high(window[tap], weights.at[0][tap][lane]);
+            odd += multiply_high(window[tap + 1], weights.at[1][tap][lane]);
         }
         const uint16_t both = to_byte(even) | to_byte(odd) << 8;
         std::memcpy(out + 2 * lane, &both, 2);
@@ -77,8 +77,8 @@ KERNEL void map_block(const uint8_t* __restrict in, uint8_t* __restrict out, con
 
 KERNEL void recolour_kernel(const uint8_t* in, uint8_t* out, int64_t pixels, ColourMap map,
                             const uint8_t* next) {
-    const int16_t grey_gain = to_fixed(map.grey_gain, GAIN_BITS),
-                  value_gain = to_fixed(map.value_gain, WEIGHT_BITS);
+    const int16_t grey_gain = to_fixed(map.grey_gain, GAIN_BITS);
+    const int16_t value_gain = to_fixed(map.value_gain, WEIGHT_BITS);
     Weights weights;
     for (int parity = 0; parity < 2; ++parity)
         for (int tap = 0; tap < TAPS; ++tap)
@@ -90,15 +90,15 @@ KERNEL void recolour_kernel(const uint8_t* in, uint8_t* out, int64_t pixels, Col
 
     const int64_t bytes = 3 * pixels;
     for (int64_t at = 0; at < bytes; at += BLOCK) {
-        if (at >= MARGIN && at + BLOCK + MARGIN <= bytes) {
-            for (int line = 0; line < BLOCK; line += CACHE_LINE) __builtin_prefetch(next + at + line);
+        prefetch(next + at, BLOCK);
+        if (at >= REACH && at + BLOCK + REACH <= bytes) {
             map_block(in + at, out + at, weights, offset);
         } else {
             // A block at either end would read outside the run, so it goes through a padded copy.
-            uint8_t padded[MARGIN + BLOCK + MARGIN] = {}, mapped[BLOCK];
+            uint8_t padded[REACH + BLOCK + REACH] = {}, mapped[BLOCK];
             const int64_t length = std::min<int64_t>(BLOCK, bytes - at);
-            std::memcpy(padded + MARGIN, in + at, length);
-            map_block(padded + MARGIN, mapped, weights, offset);
+            std::memcpy(padded + REACH, in + at, length);
+            map_block(padded + REACH, mapped, weights, offset);
             std::memcpy(out + at, mapped, length);
         }
     }

@@ -5,6 +5,11 @@
 
 namespace viewdistill {
 
+// Asks for memory to be brought into the cache, without waiting for it. A hint, which never faults.
+inline void prefetch(const uint8_t* first, int bytes) {
+    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(first + line);
+}
+
 // out = value_gain * (the channel's value) + grey_gain * (its pixel's grey) + offset
 struct ColourMap {
     double value_gain, grey_gain, offset;

@@ -3,6 +3,8 @@
 import gc
 import multiprocessing
 import os
+import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -257,6 +259,24 @@ def test_python_threads_can_share_a_buffer():
         seen = set().union(*pool.map(lambda _: transitions(buffer, 64), range(200)))
         writer.result()
     assert all(last == first + 1 for first, last, _, _ in seen)
+
+
+def test_sampling_releases_the_gil():
+    buffer, _ = noisy()
+    go, ran = threading.Event(), []
+    thread = threading.Thread(target=lambda: ran.append(go.wait()))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # now the other thread runs only if this one lets go
+    try:
+        thread.start()
+        go.set()
+        for _ in range(5000):
+            if not ran:
+                buffer.sample_transitions(256)
+        assert ran
+    finally:
+        sys.setswitchinterval(interval)
+        thread.join()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
