@@ -16,9 +16,8 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
@@ -29,6 +28,8 @@ import pybullet
 import pybullet_data
 import torch
 import tyro
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 from PIL import Image
 from torch import Tensor, nn
 from tqdm import tqdm
@@ -460,11 +461,11 @@ class Trial:
 
 
 def become_worker() -> None:
-    """Leave Ctrl-C and SIGTERM to the main process, and never outlive it."""
+    """Leave Ctrl-C to the main process, and never outlive it."""
     if parent := multiprocessing.parent_process():
         torch.set_num_threads(1)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         threading.Thread(target=lambda: parent.join() or os._exit(1), daemon=True).start()
 
 
@@ -522,3 +523,121 @@ def save_gif(checkpoint: str | Path, trials: list[Trial], workers: int, path: Pa
 
 
 # <<< trials
+
+# ---- Flags -------------------------------------------------------------------------------------------------
+
+
+@dataclass
+class Args:
+    checkpoint: tuple[str, ...] = ("student-cube",)
+    """a file, a run folder or a shipped name; --view-map takes several"""
+    view: Literal["fixed", "random"] = "random"
+    """where the front camera stands; a teacher keeps its other cameras"""
+    camera: tuple[float, float, float] | None = None
+    """or place it yourself: azimuth and elevation in degrees, and distance in metres"""
+    episodes: int | None = None
+    """trials: 100, or with --view-map 10 at each position"""
+    seed: int = REPORTING_SEED
+    """which trials; 1000 is for reported scores and 0 for tuning"""
+    json: Path | None = None
+    """write the result to this file"""
+    capture_video: bool = False
+    """film the first trials side by side, as a GIF in --out-dir"""
+    video_trials: int = 8
+    """how many trials to film; from random views, each has its own camera"""
+    failed_only: bool = False
+    """film only trials that failed"""
+    view_map: bool = False
+    """plot success over azimuth and elevation, as a PNG in --out-dir"""
+    out_dir: Path = Path("videos")
+    """where the GIF and the map go"""
+    num_envs: int = min(CORES, 16)
+    """worker processes; the result does not depend on it"""
+
+
+# ---- Reports -----------------------------------------------------------------------------------------------
+MAP_AZIMUTHS = range(-90, 91, 20)  # training covers -60..60
+MAP_ELEVATIONS = range(5, 76, 10)  # and 20..55
+
+
+def label(checkpoint: str) -> str:
+    """A short name: a policy.pt goes by its run folder."""
+    path = Path(checkpoint).absolute()
+    return path.parent.name if path.name == "policy.pt" else path.name.removesuffix(".pt")
+
+
+def score(args: Args) -> dict[str, Any]:
+    (checkpoint,) = args.checkpoint
+    view = Camera(*args.camera) if args.camera else args.view
+    trials = [Trial(args.seed, index, view) for index in range(args.episodes or 100)]
+    returns = [total for total, _ in run_trials(checkpoint, trials, args.num_envs)]
+    result = summarise(returns)
+    print(f"{checkpoint}, {f'camera at {args.camera}' if args.camera else f'{view} view'}: {describe(result)}")
+    failed = [trial for trial, total in zip(trials, returns, strict=True) if total == 0]
+    if args.failed_only and not failed:
+        print("no trial failed, so there is nothing to film")
+    elif args.capture_video or args.failed_only:
+        path = args.out_dir / f"{label(checkpoint)}{'-failed' * args.failed_only}.gif"
+        save_gif(checkpoint, (failed if args.failed_only else trials)[: args.video_trials], args.num_envs, path)
+        print(path)
+    return result | {"failed_trials": [trial.index for trial in failed]}
+
+
+def view_map(args: Args) -> dict[str, Any]:
+    cameras = [Camera(azimuth, elevation) for elevation in MAP_ELEVATIONS for azimuth in MAP_AZIMUTHS]
+    episodes = args.episodes or 10
+    trials = [Trial(args.seed, index, camera, stop_at_lift=True) for camera in cameras for index in range(episodes)]
+    maps = {}
+    for checkpoint in args.checkpoint:
+        lifted = [total > 0 for total, _ in run_trials(checkpoint, trials, args.num_envs)]
+        maps[checkpoint] = np.reshape(lifted, (len(MAP_ELEVATIONS), len(MAP_AZIMUTHS), episodes)).mean(2).tolist()
+    result = {"azimuths": [*MAP_AZIMUTHS], "elevations": [*MAP_ELEVATIONS], "episodes": episodes, "maps": maps}
+    plot_view_maps(result, args.out_dir / "view_map.png")
+    print(args.out_dir / "view_map.png")
+    return result
+
+
+def plot_view_maps(result: dict[str, Any], path: Path) -> None:
+    figure = Figure(figsize=(1 + 3.6 * len(result["maps"]), 3.3), layout="constrained")
+    panels = figure.subplots(1, len(result["maps"]), sharey=True, squeeze=False)[0]
+    for panel, (checkpoint, success) in zip(panels, result["maps"].items(), strict=True):
+        mesh = panel.pcolormesh(result["azimuths"], result["elevations"], success, vmin=0, vmax=1)
+        panel.add_patch(Rectangle((-60, 20), 120, 35, fill=False, color="red", linestyle="--"))
+        panel.set_title(label(checkpoint), parse_math=False)
+        panel.set(xlabel="azimuth (degrees)", xticks=range(-90, 91, 30))
+    panels[0].set(ylabel="elevation (degrees)")
+    figure.colorbar(mesh, ax=panels, label="success (dashed: random views)")
+    figure.savefig(path, dpi=120)
+
+
+def main(args: Args) -> None:
+    require(len(args.checkpoint) == 1 or (args.view_map and args.checkpoint), "name one --checkpoint to score")
+    for name, low, high in (("episodes", 1, 10**5), ("seed", 0, 2**32), ("num_envs", 1, 256), ("video_trials", 1, 64)):
+        value = getattr(args, name)
+        require(value is None or low <= value <= high, f"--{name.replace('_', '-')} must be from {low} to {high}")
+    if args.camera:
+        azimuth, elevation, distance = args.camera
+        usable = abs(azimuth) <= 360 and 0 <= elevation <= 90 and 0.2 <= distance <= 5
+        require(usable, "--camera needs an azimuth within 360, an elevation of 0 to 90 and a distance of 0.2 to 5")
+    filming = args.capture_video or args.failed_only
+    require(not args.view_map or not (filming or args.camera), "--view-map goes without --camera or a video")
+    for checkpoint in args.checkpoint:
+        load_policy(checkpoint)  # refuse a bad one before any trial
+    if args.json:
+        require(not args.json.is_dir(), f"--json {args.json} is a folder")
+        args.json.parent.mkdir(parents=True, exist_ok=True)
+    if filming or args.view_map:
+        args.out_dir.mkdir(parents=True, exist_ok=True)
+
+    result = view_map(args) if args.view_map else score(args)
+    if args.json:
+        args.json.write_text(json.dumps(result, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    try:
+        main(tyro.cli(Args, description=__doc__.splitlines()[0]))
+    except (InputError, OSError, BrokenExecutor) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

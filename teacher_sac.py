@@ -470,11 +470,11 @@ class Trial:
 
 
 def become_worker() -> None:
-    """Leave Ctrl-C and SIGTERM to the main process, and never outlive it."""
+    """Leave Ctrl-C to the main process, and never outlive it."""
     if parent := multiprocessing.parent_process():
         torch.set_num_threads(1)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         threading.Thread(target=lambda: parent.join() or os._exit(1), daemon=True).start()
 
 
@@ -594,7 +594,8 @@ def parse_flags(defaults: Flags, paper: dict[str, Any], limits: dict[str, tuple[
     shared |= {"num_envs": (1, 256), "threads": (1, 256), "eval_episodes": (1, 10**5), "batch_size": (2, 8192)}
     shared |= {"train_frequency": (1, 1000), "episode_steps": (1, EPISODE_STEPS), "lifted_steps": (1, EPISODE_STEPS)}
     for name, (low, high) in (shared | {"learning_rate": (0, 1), "width": (2, 512)} | limits).items():
-        require(low <= getattr(args, name) <= high, f"{flag(name)} must be from {low} to {high}")
+        value = getattr(args, name)
+        require(value is None or low <= value <= high, f"{flag(name)} must be from {low} to {high}")
     require(args.buffer_size >= 4 * args.num_envs, "--buffer-size must be at least four times --num-envs")
     for package, wanted in (("tensorboard", args.tensorboard or args.track), ("wandb", args.track)):
         require(not wanted or find_spec(package), f"that logging needs `pip install {package}`")
@@ -762,6 +763,8 @@ class Run:
             self.writer.close()
         for worker in multiprocessing.active_children():
             worker.kill()
+        if hasattr(self, "envs"):
+            self.envs.closed = True  # gymnasium's own clean-up would wait for a dead worker
         if isinstance(error, KeyboardInterrupt | EOFError | ConnectionError | BrokenExecutor):
             self.save()
             cause = "interrupted" if self.stop_signal else "error: a simulator process died, perhaps out of memory"
@@ -775,9 +778,8 @@ class Run:
             become_worker()
             return make_env()
 
-        envs = gym.vector.AsyncVectorEnv([make_worker_env] * self.args.num_envs)
-        envs.closed = True  # `__exit__` ends the workers; gymnasium's own clean-up would wait for a dead one
-        return envs, envs.reset(seed=int(self.rng.integers(2**62)))[0]
+        self.envs = gym.vector.AsyncVectorEnv([make_worker_env] * self.args.num_envs)
+        return self.envs, self.envs.reset(seed=int(self.rng.integers(2**62)))[0]
 
     def updates_until(self, total: int) -> Iterator[int]:
         """Count the updates that are due. The learning rate holds for half of the run, then falls to zero."""
@@ -791,6 +793,10 @@ class Run:
     @property
     def progress(self) -> float:
         return self.step / self.args.total_timesteps
+
+    @property
+    def success_rate(self) -> float:
+        return sum(total > 0 for total in self.returns) / max(len(self.returns), 1)
 
     def advance(self, stepped: np.ndarray, reward: np.ndarray, final: np.ndarray, metrics: dict[str, Any]) -> None:
         """Count one step of the envs, then log, evaluate and save when each is due."""
@@ -825,7 +831,7 @@ class Run:
         row |= {"charts/SPS": self.step / seconds, "eval/seconds": self.eval_seconds}
         if self.returns:
             row["charts/episodic_return"] = float(np.mean(self.returns))
-            row["charts/success_rate"] = float(np.mean(np.greater(self.returns, 0)))
+            row["charts/success_rate"] = self.success_rate
         self.rows.append({"step": self.step, "seconds": seconds, **row})
         print(json.dumps(self.rows[-1]), file=self.log_file, flush=True)
         if self.writer:
