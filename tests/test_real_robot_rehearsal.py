@@ -1,0 +1,60 @@
+"""The rehearsal: real_robot.py's control loop over an arm, a camera and a clock that PyBullet backs."""
+
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import rehearsal
+from fakes.checkpoints import save_policy
+
+import evaluate
+import real_robot
+from teacher_sac import scripted_action
+
+
+@pytest.mark.parametrize("task", ["cube", "mug"])
+def test_the_demonstrator_lifts_through_the_control_loop(task):
+    scene = rehearsal.set_scene(task, seed=0, index=0)
+    lab, frames, log = rehearsal.SimulatedLab(scene), [], []
+    lab.frame = lambda: frames.append(lab.ticks) or np.zeros((48, 64, 3), np.uint8)
+    demonstrator = SimpleNamespace(spec=SimpleNamespace(image_size=8), act=lambda *_: [scripted_action(scene)])
+    real_robot.run_trial(demonstrator, real_robot.Rig(lab, lab, lab), 100, log, until=scene.is_lifted)
+
+    assert scene.is_lifted()
+    pauses = [step.hand_seconds for step in log if step.hand_seconds]
+    assert pauses and pauses == pytest.approx([1.0] * len(pauses), abs=0.021)
+    assert len(frames) == len(log), "no frame is rendered while the hand moves"
+    assert lab.ticks == len(log) + 10 * len(pauses)
+
+
+def test_the_arm_covers_half_of_a_step():
+    scene = rehearsal.set_scene("cube", seed=0, index=0)
+    lab, before, step = rehearsal.SimulatedLab(scene), scene.hand_pose(), np.array([0.03, -0.03, 0.03, 0.2])
+    lab.move(before + step)
+    lab.sleep(0.1)
+    assert (scene.hand_pose() - before) / step == pytest.approx([0.5] * 4, abs=0.05)
+
+
+def test_the_object_rests_where_the_evaluation_trial_puts_it():
+    scene = rehearsal.set_scene("cube", seed=1000, index=7)
+    rehearsal.SimulatedLab(scene).sleep(0.5)
+    with evaluate.LiftEnv("cube", cams=1) as env:
+        env.reset(seed=evaluate.FIRST_TRIAL_SEED * 1001 + 7)
+        assert scene.object_pose() == pytest.approx(env.object_pose(), abs=1e-3)
+
+
+def test_command_line(tmp_path):
+    student = str(save_policy(tmp_path / "student.pt", joint_state=True))
+    flags = ["--checkpoint", student, "--trials", "1", "--steps", "1", "--workers", "2"]
+    flags += ["--json", tmp_path / "result.json", "--picture", tmp_path / "views.png"]
+    done = subprocess.run([sys.executable, rehearsal.__file__, *flags], capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr
+    assert "in simulation" in done.stdout and done.stdout.count("0% (0/1)") == 4
+    result = json.loads((tmp_path / "result.json").read_text())["checkpoints"][student]
+    assert result["trials"] == [{"index": index, "lifted": False, "steps": 1} for index in range(4)]
+    assert len(result["placements"]) == 4 and result["success_rate"] == 0
+    assert (tmp_path / "views.png").read_bytes().startswith(b"\x89PNG")
