@@ -12,11 +12,12 @@ import itertools
 import json
 import math
 import os
-import queue
+import select
 import shlex
 import signal
 import subprocess
 import sys
+import termios
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -302,22 +303,18 @@ def import_hardware(module: str, advice: str) -> Any:
 
 def guarded(what: str, step: Callable[[], None]) -> None:
     """One step of a shutdown. If it fails or hangs, say so and go on to the next."""
-    outcome: queue.Queue[Exception | None] = queue.Queue()
 
     def attempt() -> None:
         try:
             step()
-            outcome.put(None)
         except Exception as error:
-            outcome.put(error)
+            print(f"warning: could not {what}: {error}", file=sys.stderr)
 
-    threading.Thread(target=attempt, daemon=True).start()
-    try:
-        problem: object = outcome.get(timeout=SHUTDOWN_SECONDS)
-    except queue.Empty:
-        problem = f"no answer in {SHUTDOWN_SECONDS:g} s"
-    if problem:
-        print(f"warning: could not {what}: {problem}", file=sys.stderr)
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    thread.join(SHUTDOWN_SECONDS)
+    if thread.is_alive():
+        print(f"warning: could not {what} in {SHUTDOWN_SECONDS:g} s", file=sys.stderr)
 
 
 # ---- The control loop --------------------------------------------------------------------------------------
@@ -404,8 +401,8 @@ class Rig:
     def start(self) -> None:
         pose = self.state().pose
         if (pose < WORKSPACE_LOW).any() or (pose > WORKSPACE_HIGH).any():
-            advice = "guide them to about (0.5, 0, 0.22, 0), pointing down"
-            raise Fault(f"the fingertips are outside the workspace, at (x, y, z, yaw) {pose.round(3)}; {advice}")
+            advice = "guide them to about x 0.5, y 0, z 0.22, yaw 0, pointing down"
+            raise Fault(f"the fingertips are outside the workspace, at {pose.round(3)}; {advice}")
         self.ik_failures = 0
         self.arm.start()
 
@@ -413,7 +410,7 @@ class Rig:
         """Step from the measured pose, not from the last target, so that a blocked arm builds up no force."""
         target = next_pose(self.latest.pose, action)
         if (abs(target - self.latest.pose) > ACTION_SCALE + 1e-6).any():
-            raise Fault(f"the fingertips have left the workspace, at (x, y, z, yaw) {self.latest.pose.round(3)}")
+            raise Fault(f"the fingertips have left the workspace, at {self.latest.pose.round(3)}")
         self.ik_failures = 0 if self.arm.move(target) else self.ik_failures + 1
         if self.ik_failures >= MAX_IK_FAILURES:
             raise Fault(f"inverse kinematics failed {MAX_IK_FAILURES} times in a row")
@@ -432,9 +429,7 @@ class Step:
     hand_seconds: float  # spent waiting for the hand
 
 
-def run_trial(
-    policy: Policy, rig: Rig, steps: int, log: list[Step], until: Callable[[], bool] = lambda: False
-) -> None:
+def run_trial(policy: Policy, rig: Rig, steps: int, log: list[Step], until: Callable = lambda: False) -> None:
     """One episode, from the start pose with the hand open. However it ends, the arm is stopped."""
     clock = rig.clock
     try:
@@ -448,7 +443,7 @@ def run_trial(
             if not np.isfinite(action).all():
                 raise Fault(f"the policy's action is not finite: {action}")
             if latency > STALE_SECONDS:
-                raise Fault(f"the frame was {latency:.2f} s old when its action was ready; is this computer busy?")
+                raise Fault(f"the frame was {latency:.2f} s old when its action came; is the CPU busy?")
 
             # The simulator's hand moves within one step and the real one takes a second, so the world waits.
             close = bool(action[4] <= 0)
@@ -484,7 +479,7 @@ def fingertip_pose(position: Any, quaternion: Any, frame: tuple[float, float]) -
 
 
 def pointing_down(pose: np.ndarray, frame: tuple[float, float]) -> tuple[list[float], list[float]]:
-    """The position and quaternion that put the fingertips at `pose`, with the TCP inside the workspace too."""
+    """The position and quaternion that put the fingertips at `pose`, and the TCP in the workspace too."""
     (x, y, z, yaw), (reach, turn) = pose.tolist(), frame
     height = min(z, float(WORKSPACE_HIGH[2]) - TCP[0]) + reach
     return [x, y, height], [math.cos((yaw - turn) / 2), math.sin((yaw - turn) / 2), 0.0, 0.0]
@@ -520,49 +515,36 @@ class PolymetisArm:
 
     def __init__(self, host: str, python: str) -> None:
         package = find_spec("viewdistill")
-        homes = [Path(__file__).parent, *((package and package.submodule_search_locations) or [])]
+        homes = [str(Path(__file__).parent), *((package and package.submodule_search_locations) or [])]
         bridges = [file for home in homes for file in Path(home).glob("tools/polymetis_bridge.py")]
-        require(bridges, "tools/polymetis_bridge.py is not beside this script; copy it, or install viewdistill")
+        require(bridges, "copy tools/polymetis_bridge.py beside this script, or install viewdistill")
         self.advice = "check that --bridge-python starts Python with the Polymetis environment activated"
         try:  # in a process group of its own, so that Ctrl-C leaves it alive to stop the arm
             command, pipe = [*shlex.split(python), str(bridges[0])], subprocess.PIPE
-            self.bridge = subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0, process_group=0)
+            self.bridge: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0, process_group=0)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot run `{python}` ({error}); {self.advice}") from error
-        self.replies: queue.Queue[dict[str, Any] | None] = queue.Queue()
         self.numbers = itertools.count()
-        threading.Thread(target=self.listen, daemon=True).start()
         try:
             self.call("connect", self.CONNECT_SECONDS, host=host)
         except BaseException:
             self.close()
             raise
-        self.advice = "the link is lost, and the arm may still be holding its last target"
-
-    def listen(self) -> None:
-        assert self.bridge.stdout
-        with self.bridge.stdout as lines:
-            for line in lines:
-                if line.startswith(b'{"id"'):  # activating an environment can print too
-                    self.replies.put(json.loads(line))
-        self.replies.put(None)
+        self.advice = "the arm may still be holding its last target"
 
     def call(self, request: str, seconds: float | None = None, **arguments: Any) -> Any:
-        assert self.bridge.stdin
-        number, seconds = next(self.numbers), seconds or self.REPLY_SECONDS
-        try:
+        number, seconds, line = next(self.numbers), seconds or self.REPLY_SECONDS, b""
+        with suppress(BrokenPipeError):  # reading reports it
             self.bridge.stdin.write(json.dumps([number, request, arguments]).encode() + b"\n")
-            while (reply := self.replies.get(timeout=seconds)) and reply["id"] != number:
-                pass  # the answer to a request that timed out or was interrupted
-        except queue.Empty:
-            raise Fault(f"Polymetis did not answer `{request}` in {seconds:g} s; check the link to --host") from None
-        except BrokenPipeError:
-            reply = None
-        if reply is None:
-            raise Fault(f"the Polymetis bridge has exited; {self.advice}")
-        if "error" in reply:
-            raise Fault(f"Polymetis: {reply['error']}")
-        return reply["result"]
+        while not line.startswith(b"[%d, " % number):  # skip conda's chatter, and answers that came too late
+            if not select.select([self.bridge.stdout], [], [], seconds)[0]:
+                raise Fault(f"Polymetis did not answer `{request}` in {seconds:g} s; check the link to it")
+            if not (line := self.bridge.stdout.readline()):
+                raise Fault(f"the Polymetis bridge has exited; {self.advice}")
+        _, result, error = json.loads(line)
+        if error:
+            raise Fault(f"Polymetis: {error}")
+        return result
 
     def read(self) -> ArmState:
         state = self.call("state")
@@ -586,13 +568,13 @@ class PolymetisArm:
         self.call("stop")
 
     def close(self) -> None:
-        assert self.bridge.stdin
         self.bridge.stdin.close()  # at the end of its input, the bridge stops the arm and exits
         try:
             self.bridge.wait(self.REPLY_SECONDS)
         except subprocess.TimeoutExpired:
             os.killpg(self.bridge.pid, signal.SIGKILL)
             self.bridge.wait()
+        self.bridge.stdout.close()
 
 
 class FrankyArm:
@@ -606,12 +588,12 @@ class FrankyArm:
             self.robot, self.gripper = franky.Robot(host, realtime_config=config), franky.Gripper(host)
         except franky.IncompatibleVersionException as error:
             advice = "a Panda needs franky's build for libfranka 0.9.2, as docs/real_robot.md says"
-            raise Fault(f"this build of franky does not match the robot's system version; {advice}") from error
+            raise Fault(f"this build of franky does not match the robot; {advice}") from error
         except franky.NetworkException as error:
             advice = "check --host and the cable, then unlock the joints and activate FCI in Desk"
             raise Fault(f"no robot answers at {host}; {advice}") from error
         except franky.RealtimeException as error:
-            raise Fault("franky needs a real-time kernel, and permission to use real-time priority") from error
+            raise Fault("franky needs a real-time kernel, and permission to use its priorities") from error
         self.robot.relative_dynamics_factor = speed  # the default is full speed
         tool = self.robot.state.F_T_EE
         offset = fingertip_pose(tool.translation, tool.quaternion, TCP) - (0, 0, FLANGE[0], -FLANGE[1])
@@ -626,7 +608,7 @@ class FrankyArm:
         self.homing = self.homing and self.robot.is_in_control
         state, modes = self.robot.state, self.franky.RobotMode
         if self.will_move and state.robot_mode not in (modes.Idle, modes.Move):
-            raise Fault(f"the robot is in mode {state.robot_mode.name}; find the cause, then clear it in Desk")
+            raise Fault(f"the robot is in mode {state.robot_mode.name}; find the cause, then clear it")
         if self.hand and self.hand.wait(0):
             succeeded, self.hand = self.hand.get(), None
             if self.opening and not succeeded:
@@ -653,7 +635,8 @@ class FrankyArm:
     @faults_of("franky")
     def move(self, pose: np.ndarray) -> bool:
         target = self.franky.Affine(*map(np.array, pointing_down(pose, TCP)))
-        self.robot.move(self.franky.CartesianMotion(target, self.franky.ReferenceType.Absolute), asynchronous=True)
+        motion = self.franky.CartesianMotion(target, self.franky.ReferenceType.Absolute)
+        self.robot.move(motion, asynchronous=True)
         return True  # the robot does its own IK, and a pose out of reach ends in a reflex
 
     @faults_of("franky")
@@ -701,7 +684,7 @@ class RealSense:
             on_failure.pop_all()
         low, high = self.TRAINED_FOV
         if not low <= self.fov <= high:
-            print(f"warning: the camera spans {self.fov:.1f} degrees; students know {low} to {high}", file=sys.stderr)
+            print(f"warning: the camera spans {self.fov:.1f} degrees, not {low} to {high}", file=sys.stderr)
 
     def keep(self, frames: Any) -> None:
         colour = frames.get_color_frame()
@@ -722,15 +705,13 @@ class RealSense:
 
 
 # ---- The paper's protocol ----------------------------------------------------------------------------------
+Outcomes = dict[str, dict[str, list[bool | None]]]  # by checkpoint and placement: lifted, or None if unjudged
 
 
 def ask(prompt: str, *answers: str) -> str:
     """Wait for Enter, or for one of the answers. Keys pressed before the question confirm nothing."""
-    with suppress(ImportError):
-        import termios
-
-        if sys.stdin.isatty():
-            termios.tcflush(sys.stdin, termios.TCIFLUSH)
+    if sys.stdin.isatty():
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
     while True:
         try:
             answer = input(f"{prompt} [{'/'.join(answers) or 'Enter'}] ").strip().lower()
@@ -762,7 +743,7 @@ def show_view(policy: Policy, rig: Rig, path: Path) -> None:
 
 
 def place_camera(policy: Policy, rig: Rig, folder: Path, placement: int) -> None:
-    ask(f"Placement {placement}: stand the camera about 0.9 m from the table's centre, facing the robot.")
+    ask(f"Placement {placement}: stand the camera about 0.9 m from the object, facing the robot.")
     while True:
         path = unused(folder, f"placement-{placement}-view-{{}}.png")
         show_view(policy, rig, path)
@@ -780,51 +761,44 @@ def return_to_start(rig: Rig) -> None:
 
 
 def record_trial(args: Args, policy: Policy, rig: Rig, folder: Path, placement: int) -> None:
-    """Run a trial and save it, also when it is cut short. `lifted` stays null unless the operator judges it."""
+    """Run a trial and save it, even if it is cut short. `lifted` stays null until the operator judges it."""
     log: list[Step] = []
     path = unused(folder, "trial-{:03}.npz")
-    row = {"file": path.name, "checkpoint": args.checkpoint, "placement": placement, "move": args.move}
-    row |= {"lifted": None, "stopped": None}
+    row = {"checkpoint": args.checkpoint, "placement": placement, "move": args.move, "lifted": None}
+
+    def save() -> None:
+        arrays: dict[str, Any] = {key: [vars(step)[key] for step in log] for key in Step.__annotations__}
+        np.savez_compressed(path, **arrays)
+        path.with_suffix(".json").write_text(json.dumps(row | {"steps": len(log)}) + "\n")
+
     try:
-        try:
-            run_trial(policy, rig, args.steps, log)
-        finally:
-            arrays: dict[str, Any] = {key: [vars(step)[key] for step in log] for key in Step.__annotations__}
-            with path.open("xb") as file:
-                np.savez_compressed(file, **arrays)
+        run_trial(policy, rig, args.steps, log)
+        save()
+        print(f"Saved {path}. The slowest action took {1000 * max(step.latency for step in log):.0f} ms.")
         if args.move:
-            answer = ask(f"Was the {policy.spec.task} held 10 cm above the table? (r repeats it)", "y", "n", "r")
+            answer = ask(f"Was the {policy.spec.task} held 10 cm up? (r repeats the trial)", "y", "n", "r")
             row["lifted"] = {"y": True, "n": False, "r": None}[answer]
+            save()
     except BaseException as error:
         row["stopped"] = str(error) or type(error).__name__
+        save()
         raise
-    finally:
-        with (folder / "trials.jsonl").open("a") as rows:
-            rows.write("\n" * ends_mid_line(folder) + json.dumps(row | {"steps": len(log)}) + "\n")
-    print(f"Saved {path}. The slowest action took {1000 * max(step.latency for step in log):.0f} ms.")
 
 
-def trial_lines(folder: Path) -> list[str]:
-    file = folder / "trials.jsonl"
-    return file.read_text(errors="replace").splitlines(keepends=True) if file.exists() else []
-
-
-def ends_mid_line(folder: Path) -> bool:
-    return any(not line.endswith("\n") for line in trial_lines(folder))
-
-
-def read_outcomes(folder: Path) -> dict[str, dict[str, list[bool | None]]]:
-    """By checkpoint and placement, whether each trial that moved the arm was a lift; None if it was not judged."""
-    outcomes: dict[str, dict[str, list[bool | None]]] = {}
-    for line in trial_lines(folder):
-        with suppress(ValueError, KeyError, TypeError):  # a line that a power cut left unfinished
-            row = json.loads(line)
+def read_outcomes(folder: Path) -> Outcomes:
+    outcomes: Outcomes = {}
+    for path in sorted(folder.glob("trial-*.json")):
+        try:
+            row = json.loads(path.read_text())
             if row["move"]:
-                outcomes.setdefault(row["checkpoint"], {}).setdefault(str(row["placement"]), []).append(row["lifted"])
+                column = outcomes.setdefault(row["checkpoint"], {})
+                column.setdefault(str(row["placement"]), []).append(row["lifted"])
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{path} is damaged; mend it or move it away") from None
     return outcomes
 
 
-def success_table(outcomes: dict[str, dict[str, list[bool | None]]]) -> str:
+def success_table(outcomes: Outcomes) -> str:
     """Tables II and III: a row for each camera placement, and a column for each policy."""
 
     def cell(trials: list[bool | None]) -> str:
@@ -867,8 +841,8 @@ def run_protocol(args: Args, policy: Policy, rig: Rig, folder: Path) -> None:
 
 def load_student(checkpoint: str) -> Policy:
     policy = load_policy(checkpoint)
-    advice = "distil a student from it with distill_student.py, or use a shipped one such as student-cube-robust"
-    require(policy.spec.role == "student", f"{checkpoint} is a teacher, which needs its own fixed cameras; {advice}")
+    advice = "use a student, such as student-cube-robust, or distil one with distill_student.py"
+    require(policy.spec.role == "student", f"{checkpoint} is a teacher, tied to its cameras; {advice}")
     return policy
 
 
@@ -890,7 +864,6 @@ def main(args: Args, clock: Clock = time) -> None:
     require(0 < args.speed <= 0.5, "--speed must be above 0 and at most 0.5")
     require(not (args.recording and args.move), "--recording is for dry runs: the arm would be moving blind")
     require(not args.recording or args.recording.is_file(), f"no recording at {args.recording}")
-    require(args.bridge_python.strip(), "--bridge-python must be a command")
     policy = load_student(args.checkpoint)
     torch.set_num_threads(1)  # leave the other cores to the arm's 1 kHz loop
     policy.act(policy.reference_frame[None].numpy(), START_JOINTS[None])  # the first call is the slow one
@@ -908,9 +881,11 @@ def main(args: Args, clock: Clock = time) -> None:
         shutdown.callback(guarded, "close the camera", camera.close)
         rig = Rig(arm if args.move else DryRun(arm), camera, clock)
         rig.state()
+        read_outcomes(folder)  # refuse a damaged folder before anything moves
         folder.mkdir(parents=True, exist_ok=True)
         unused(folder, "args-{}.json").write_text(json.dumps(asdict(args), indent=1, default=str) + "\n")
-        shutdown.callback(lambda: print(success_table(read_outcomes(folder))) if read_outcomes(folder) else None)
+        if args.move:
+            shutdown.callback(lambda: print(f"\nTrials in {folder}:\n{success_table(read_outcomes(folder))}"))
         shutdown.callback(guarded, "stop the arm", rig.arm.stop)
         shutdown.callback(handle_signals, signal.SIG_IGN)
         run_protocol(args, policy, rig, folder)

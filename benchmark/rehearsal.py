@@ -99,7 +99,8 @@ class SimulatedLab:
 
     def read(self) -> real_robot.ArmState:
         joints = np.array([state[0] for state in self.scene.sim.getJointStates(self.scene.robot, ARM)])
-        return real_robot.ArmState(self.poll(), self.scene.hand_pose(), joints, self.opening != self.opening_goal)
+        busy = self.opening != self.opening_goal
+        return real_robot.ArmState(self.poll(), self.scene.hand_pose(), joints, busy)
 
     def home(self) -> None:
         self.scene.reset()
@@ -150,7 +151,8 @@ def name(placement: Camera) -> str:
 
 def save_picture(spec: real_robot.PolicySpec, seed: int, path: Path) -> None:
     figure = Figure(figsize=(10, 4.7), layout="constrained")
-    panels = figure.subplots(2, len(PLACEMENTS), height_ratios=(3, 4), subplot_kw={"xticks": [], "yticks": []})
+    no_ticks: dict[str, Any] = {"xticks": [], "yticks": []}
+    panels = figure.subplots(2, len(PLACEMENTS), height_ratios=(3, 4), subplot_kw=no_ticks)
     for index, placement in enumerate(PLACEMENTS):
         frame = set_scene(spec.task, seed, index).frame()
         panels[0, index].imshow(frame)
@@ -163,8 +165,8 @@ def save_picture(spec: real_robot.PolicySpec, seed: int, path: Path) -> None:
 
 def main(args: Args) -> None:
     require(args.checkpoint, "name at least one --checkpoint")
-    limits = {"trials": (0 if args.picture else 1, 10**4), "steps": (1, 1000), "seed": (0, 2**32), "workers": (1, 256)}
-    for flag, (low, high) in limits.items():
+    limits = {"trials": (0 if args.picture else 1, 10**4), "steps": (1, 1000), "seed": (0, 2**32)}
+    for flag, (low, high) in (limits | {"workers": (1, 256)}).items():
         require(low <= getattr(args, flag) <= high, f"--{flag} must be from {low} to {high}")
     specs = [real_robot.load_student(checkpoint).spec for checkpoint in args.checkpoint]
     for path in filter(None, (args.json, args.picture)):
@@ -188,7 +190,8 @@ def main(args: Args) -> None:
             lifted = [trial["lifted"] for trial in trials]
             outcomes[checkpoint] = {name(camera): lifted[i::places] for i, camera in enumerate(PLACEMENTS)}
             rates = {placement: float(np.mean(lifts)) for placement, lifts in outcomes[checkpoint].items()}
-            results[checkpoint] = {"success_rate": float(np.mean(lifted)), "placements": rates, "trials": trials}
+            overall = float(np.mean(lifted))
+            results[checkpoint] = {"success_rate": overall, "placements": rates, "trials": trials}
     finally:
         pool.shutdown(cancel_futures=True)
     print(f"Rehearsal in simulation, not on a real arm: lifts in {args.trials} trials at each placement")
