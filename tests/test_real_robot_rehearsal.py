@@ -20,7 +20,8 @@ def test_the_demonstrator_lifts_through_the_control_loop(task):
     scene = rehearsal.set_scene(task, seed=0, index=0)
     lab, frames, log = rehearsal.SimulatedLab(scene), [], []
     lab.frame = lambda: frames.append(lab.ticks) or np.zeros((48, 64, 3), np.uint8)
-    demonstrator = SimpleNamespace(spec=SimpleNamespace(image_size=8), act=lambda *_: [scripted_action(scene)])
+    spec = SimpleNamespace(image_size=8)
+    demonstrator = SimpleNamespace(spec=spec, act=lambda *_: [scripted_action(scene)])
     real_robot.run_trial(demonstrator, real_robot.Rig(lab, lab, lab), 100, log, until=scene.is_lifted)
 
     assert scene.is_lifted()
@@ -35,7 +36,10 @@ def test_the_arm_covers_half_of_a_step():
     lab, before, step = rehearsal.SimulatedLab(scene), scene.hand_pose(), np.array([0.03, -0.03, 0.03, 0.2])
     lab.move(before + step)
     lab.sleep(0.1)
-    assert (scene.hand_pose() - before) / step == pytest.approx([0.5] * 4, abs=0.05)
+    assert lab.goal == pytest.approx(before + step / 2)
+    assert (scene.hand_pose() - before) / step == pytest.approx([0.45] * 4, abs=0.1)  # the motors lag too
+    real_robot.Rig(lab, lab, lab).home()
+    assert scene.hand_pose() == pytest.approx(before)
 
 
 def test_the_object_rests_where_the_evaluation_trial_puts_it():

@@ -24,7 +24,7 @@ def save_policy(
         if action is not None:
             policy.actor[-1].weight.zero_()
             policy.actor[-1].bias[:ACTION_SIZE] = torch.tensor(action).clamp(-0.9999, 0.9999).atanh()
-    saved = {"format_version": FORMAT_VERSION, "scene_version": SCENE_VERSION, "spec": asdict(spec), "args": {}}
+    saved = {"format_version": FORMAT_VERSION, "scene_version": SCENE_VERSION, "spec": asdict(spec)}
     weights = {name: weight.half() for name, weight in policy.state_dict().items()}
-    torch.save(saved | {"weights": weights, "reference_frame": policy.reference_frame}, path)
+    torch.save(saved | {"weights": weights, "reference_frame": policy.reference_frame, "args": {}}, path)
     return path
