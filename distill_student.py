@@ -23,6 +23,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
+from colorsys import hsv_to_rgb
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
@@ -141,6 +142,9 @@ def coarse_mesh(path: Path, cell: float) -> str:
     return "".join(f"{tag} {a} {b} {c}\n" for tag, rows in (("v", merged), ("f", kept)) for a, b, c in rows)
 
 
+View = Camera | Literal["fixed", "random"]  # where the front camera stands
+
+
 class Simulation:
     """PyBullet's functions, bound to a world of their own, so that envs can share a process."""
 
@@ -161,7 +165,7 @@ class LiftEnv(gym.Env):
         task: str = "cube",
         cams: int = 3,
         image_size: int = 84,
-        view: Camera | Literal["fixed", "random"] = "fixed",
+        view: View = "fixed",
         max_steps: int = EPISODE_STEPS,
         max_lifted_steps: int = EPISODE_STEPS,
         render_mode: str | None = None,
@@ -369,6 +373,7 @@ class Encoder(nn.Module):
         self.squeeze = nn.Linear(width, 16)
         inputs = spec.cams * tokens * 16 + 7 * spec.joint_state
         self.project = nn.Sequential(mlp(inputs, 256, FEATURES), nn.LayerNorm(FEATURES), nn.Tanh())
+        self.start_joints: Tensor
         self.register_buffer("start_joints", torch.tensor(START_JOINTS).float(), persistent=False)
 
     def forward(self, images: Tensor, joints: Tensor | None) -> Tensor:
@@ -381,7 +386,7 @@ class Encoder(nn.Module):
             if self.cross_attention:  # Jangir et al.: each of two views reads from the other
                 tokens = self.cross_attention(tokens, context=tokens.flip(1))
             x = self.squeeze(tokens).flatten(1).float()
-        if self.spec.joint_state:
+        if self.spec.joint_state and joints is not None:
             x = torch.cat([x, 4 * (joints - self.start_joints)], 1)
         return self.project(x)
 
@@ -423,7 +428,8 @@ class Policy(nn.Module):
         shape = (self.spec.cams, self.spec.image_size, self.spec.image_size, 3)
         fits = images.dtype == np.uint8 and images.shape[1:] == shape
         require(fits, f"images must be uint8 (N, {str(shape)[1:]}, not {images.dtype} {images.shape}")
-        require(not self.spec.joint_state or np.shape(joints) == (len(images), 7), "it needs joints, as (N, 7)")
+        has_joints = joints is not None and joints.shape == (len(images), 7)
+        require(has_joints or not self.spec.joint_state, "this policy needs joint angles too, as (N, 7)")
         device = self.encoder.position.device
         angles = None if joints is None else torch.tensor(joints, dtype=torch.float32, device=device)
         return self(torch.from_numpy(images.copy()).to(device), angles)[0].cpu().numpy()
@@ -432,7 +438,7 @@ class Policy(nn.Module):
 def load_policy(checkpoint: str | Path) -> Policy:
     """Open a checkpoint file, a run folder, or a shipped checkpoint by its name, on the CPU."""
     package = find_spec("viewdistill")
-    homes = [Path(__file__).parent, *(package and package.submodule_search_locations or [])]
+    homes = [Path(__file__).parent, *getattr(package, "submodule_search_locations", [])]
     shipped = {file.stem: file for home in reversed(homes) for file in Path(home).glob("checkpoints/*.pt")}
     candidates = [Path(checkpoint), Path(checkpoint, "policy.pt"), shipped.get(str(checkpoint))]
     files = [file for file in candidates if file and file.is_file()]
@@ -463,7 +469,7 @@ CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_coun
 class Trial:
     seed: int
     index: int
-    view: Camera | Literal["fixed", "random"]
+    view: View
     stop_at_lift: bool = False  # enough to judge success, though not the return
     film: bool = False
 
@@ -474,7 +480,13 @@ def become_worker() -> None:
         torch.set_num_threads(1)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        threading.Thread(target=lambda: parent.join() or os._exit(1), daemon=True).start()
+        os.nice(5)  # on two cores, the update is what the run waits for
+
+        def follow_parent() -> None:
+            parent.join()
+            os._exit(1)
+
+        threading.Thread(target=follow_parent, daemon=True).start()
 
 
 @functools.cache
@@ -574,7 +586,7 @@ class RunArgs:
 Flags = TypeVar("Flags", bound=RunArgs)
 
 
-def parse_flags(defaults: Flags, paper: dict[str, Any], limits: dict[str, tuple[float, float]]) -> Flags:
+def parse_flags(defaults: Flags, paper: dict[str, Any], limits: dict[str, Any]) -> Flags:
     """Read the command line over the defaults, the paper's settings, or the flags of the run to resume."""
     parse = functools.partial(tyro.cli, type(defaults), description=__doc__.splitlines()[0])
     args = parse(default=defaults)
@@ -613,8 +625,8 @@ class Muon:
     torch.optim.Muon takes no convolutions, and always works in bfloat16, which many CPUs emulate slowly.
     """
 
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
-        self.matrices: dict[torch.Size, list[nn.Parameter]] = defaultdict(list)  # one shape, one batch
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self.matrices: dict[torch.Size, list[Tensor]] = defaultdict(list)  # one shape, one batch
         for weight in parameters:
             self.matrices[weight.shape if weight.ndim > 1 and len(weight) >= 16 else torch.Size()].append(weight)
         others, device = self.matrices.pop(torch.Size()), parameters[0].device
@@ -707,8 +719,11 @@ def save_atomically(content: Any, path: Path) -> None:
 class Run:
     """All that surrounds the algorithm: the workers, the run folder, logs, evaluations, saves and resuming."""
 
-    def __init__(self, args: RunArgs, policy: Policy, model: nn.Module, replay: ReplayBuffer, about: str) -> None:
-        self.args, self.policy, self.replay, self.about = args, policy, replay, about
+    def __init__(
+        self, args: RunArgs, policy: Policy, model: nn.Module, replay: ReplayBuffer, view: View, about: str
+    ) -> None:
+        """`model` holds all that is trained, the policy included. The learning curve is measured from `view`."""
+        self.args, self.policy, self.replay, self.view, self.about = args, policy, replay, view, about
         self.device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
         self.model = model.to(self.device)
         self.optimizer = Muon([weight for weight in model.parameters() if weight.requires_grad])
@@ -815,8 +830,7 @@ class Run:
 
         if due(self.args.evals):
             started = time.monotonic()
-            view = "random" if self.policy.spec.role == "student" or vars(self.args).get("random_view") else "fixed"
-            row["eval/success_rate"] = self.score(TUNING_SEED, view, stop_at_lift=True)["success_rate"]
+            row["eval/success_rate"] = self.score(TUNING_SEED, self.view, stop_at_lift=True)["success_rate"]
             self.eval_seconds += time.monotonic() - started
             self.bar.set_postfix(success=f"{row['eval/success_rate']:.0%}")
         if due(100) or due(self.args.evals):
@@ -850,7 +864,9 @@ class Run:
         save_atomically(saved, self.folder / "policy.pt")
 
     def save(self) -> None:
-        counters = {name: vars(self)[name] for name in ("step", "updates", "episodes", "spread", "rows", "eval_seconds")}
+        counters = {
+            name: vars(self)[name] for name in ("step", "updates", "episodes", "spread", "rows", "eval_seconds")
+        }
         state = {"format_version": FORMAT_VERSION, "counters": counters, "seconds": time.monotonic() - self.launched}
         state |= {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
         state["replay"] = {name: torch.from_numpy(array) for name, array in self.replay.state_dict().items()}
@@ -885,8 +901,7 @@ class Run:
             axes.plot([row["step"] for row in rows], [row[f"{tag}/success_rate"] for row in rows], style, label=label)
         axes.legend()
         figure.savefig(self.folder / "curve.png", dpi=120)
-        view: Any = "random" if self.policy.spec.role == "student" else "fixed"
-        trials = [Trial(TUNING_SEED, index, view) for index in range(min(4, self.args.eval_episodes))]
+        trials = [Trial(TUNING_SEED, index, self.view) for index in range(min(4, self.args.eval_episodes))]
         save_gif(self.folder, trials, CORES, self.folder / "rollout.gif")
         save_atomically(result, self.folder / "result.json")
         (self.folder / "state.pt").unlink(missing_ok=True)
@@ -926,10 +941,10 @@ class Args(RunArgs):
     """for the first half of the run; it then falls to zero"""
     width: int | None = 64
     """departure: channels in the encoder (paper: None, the teacher's)"""
-    episode_steps: int = 30
+    episode_steps: int = 36
     """departure: cut training episodes at this length (paper: 100)"""
-    lifted_steps: int = 4
-    """departure: cut them after this many lifted steps too (paper: 100)"""
+    lifted_steps: int = 2
+    """departure: cut most of them after this many lifted steps too (paper: 100)"""
     views: int = 8
     """departure: store each state from this many random cameras (paper: 1)"""
     teacher_share: float = 0.2
@@ -939,7 +954,9 @@ class Args(RunArgs):
 PAPER = {"width": None, "episode_steps": 100, "lifted_steps": 100, "views": 1, "teacher_share": 0.0}
 LIMITS = {"feat_weight": (0, 1000), "image_size": (32, 256), "teacher_steps": (0, 10**9), "views": (1, 64)}
 LIMITS |= {"teacher_share": (0, 1)}
-TABLE_I = {  # the paper's success rates by the teacher's cameras, from the fixed view and from random ones
+TABLE_I: dict[
+    str, dict
+] = {  # the paper's success rates by the teacher's cameras, from the fixed view and from random ones
     "cube": {1: (93.0, 84.6), 2: (96.6, 88.7), 3: (99.0, 96.0)},
     "mug": {1: (None, None), 2: (89.6, 77.0), 3: (91.6, 81.7)},
 }
@@ -956,6 +973,12 @@ class StudentEnv(LiftEnv):
         views = gym.spaces.Box(0, 255, (args.views, args.image_size, args.image_size, 3), np.uint8)
         self.observation_space["views"] = views
 
+    def reset(self, **kwargs: Any) -> tuple[Observation, dict]:
+        obs, info = super().reset(**kwargs)
+        # Holding on is easy, but must be seen now and then: high up, the hand leaves the frame.
+        self.max_lifted_steps = EPISODE_STEPS if self.np_random.random() < 0.15 else self.args.lifted_steps
+        return obs, info
+
     def observe(self) -> Observation:
         cameras = [Camera.random(self.np_random, self.spread) for _ in range(self.args.views)]
         if self.steps == 0:  # Lines 14-15: the camera that it acts from moves only between episodes
@@ -965,6 +988,88 @@ class StudentEnv(LiftEnv):
 
     def student_view(self, camera: Camera) -> np.ndarray:
         return self.photograph(camera.matrices(), self.args.image_size)
+
+
+class RandomisedEnv(StudentEnv):
+    """--domain-rand: each student view has a look of its own. The teacher keeps its plain scene."""
+
+    def reset(self, **kwargs: Any) -> tuple[Observation, dict]:
+        obs, info = super().reset(**kwargs)
+        self.reach, self.fingers_open = self.np_random.uniform(0.35, 1), True
+        return obs, info
+
+    def move(self, pose: np.ndarray, open_fingers: bool) -> None:
+        """A real arm covers only part of a step, and real_robot.py holds it while the fingers move."""
+        here = self.hand_pose()
+        if open_fingers != self.fingers_open:
+            super().move(here, open_fingers)
+        self.fingers_open = open_fingers
+        super().move(here + self.reach * (pose - here), open_fingers)
+
+    def student_view(self, camera: Camera) -> np.ndarray:
+        """Repaint a render, part by part. Images here are (3, pixels), in 0..1."""
+        rng, size, matrices = self.np_random, self.args.image_size, camera.matrices()
+        light = np.array([*rng.normal(0, 0.7, 2), 1])
+        with_links = pybullet.ER_SEGMENTATION_MASK_OBJECT_AND_LINKINDEX
+        rgba, depth, part = self.sim.getCameraImage(size, size, *matrices, light.tolist(), flags=with_links)[2:]
+        self.sim.getCameraImage(1, 1, *matrices, lightDirection=(-50, 30, 100))  # back to the default light
+        part, screen = np.ravel(part), pixel_grid(size)
+        solid = np.flatnonzero(part >= 0)  # the pixels of the robot and the object
+
+        # A table of any size and texture, before any background.
+        to_table = table_homography(matrices)
+        ground = to_table @ screen
+        edges = TABLE_EDGES + rng.uniform((-0.03, -0.03, -0.15), (0.03, 0.03, 0.4), (4, 3))
+        on_ground = ground[:2] / np.maximum(abs(ground[2]), 1e-3)
+        image = np.where((edges @ ground > 0).all(0), random_surface(rng, on_ground), random_surface(rng, screen[:2]))
+
+        # Shadows: slide each visible point down the light onto the table, and add those of things out of view.
+        points = np.linalg.inv(np.matmul(*np.reshape(matrices, (2, 4, 4))).T) @ np.insert(
+            screen[:, solid], 2, 2 * np.ravel(depth)[solid] - 1, axis=0
+        )
+        u, v, w = np.linalg.inv(to_table) @ (points[[0, 1, 3]] - np.outer([*light[:2], 0], points[2]))
+        row, column = np.clip(np.rint([(1 - v / w) * size / 2 - 1, (1 + u / w) * size / 2]), 0, size - 1).astype(int)
+        shaded = random_pattern(rng, on_ground / 4) > rng.uniform(0.55, 1)
+        shaded[row * size + column] = True
+        image *= 1 - shaded * np.float32(0.5 * rng.random() ** 2)
+
+        # Greyish links with dark markings, fingers from black to white, and an object of any hue.
+        link = np.where(part[solid] == self.object, -1, part[solid] >> 24)  # 0 is the robot's base
+        paints = rng.uniform(0.65, 1.15) * rng.normal(1, 0.08, 13) * rng.normal(1, 0.03, (3, 1))
+        paints[:, np.add(FINGERS, 1)] = rng.uniform(0.05, 1.1) / 0.15
+        paints[:, -1] = np.divide(hsv_to_rgb(rng.random(), rng.uniform(0.6, 1), rng.uniform(0.5, 1)), 0.9)
+        marked = (random_pattern(rng, screen[:2, solid] * 2) > rng.uniform(0.6, 0.9)) & (link >= 0)
+        brightness = np.reshape(rgba, (-1, 4))[solid, 0] / 255 * np.where(marked, rng.uniform(0.1, 0.7), 1)
+        image[:, solid] = paints[:, link] * brightness
+
+        # The lens and the sensor.
+        image = image.reshape(3, size, size)
+        blur = np.float32(rng.uniform(0, 0.2))
+        image[:, 1:-1] += blur * np.diff(image, 2, axis=1)
+        image[:, :, 1:-1] += blur * np.diff(image, 2, axis=2)
+        image += (rng.random(image.shape, np.float32) - 0.5) * np.float32(0.08 * rng.random() ** 2)
+        return (255 * image.clip(0, 1)).astype(np.uint8).transpose(1, 2, 0)
+
+
+@functools.cache
+def clouds() -> np.ndarray:
+    """A 256x256 tile of smooth noise, mostly within 0..1, whose opposite edges match."""
+    frequency = np.hypot(*np.meshgrid(*[np.fft.fftfreq(256)] * 2))
+    tile = np.fft.ifft2(np.fft.fft2(np.random.default_rng(0).normal(size=(256, 256))) / (frequency + 0.02) ** 2).real
+    return (0.5 + 0.17 * (tile - tile.mean()) / tile.std()).astype(np.float32)
+
+
+def random_pattern(rng: np.random.Generator, points: np.ndarray) -> np.ndarray:
+    """The tile at (2, N) points, turned and stretched: blotches, speckle or grain."""
+    stretch = rng.normal(size=(2, 2)) * np.exp(rng.uniform(2, 5.5, (2, 1)))
+    row, column = (stretch @ points + rng.uniform(0, 256, (2, 1))).astype(int) & 255
+    return clouds().take(256 * row + column)
+
+
+def random_surface(rng: np.random.Generator, points: np.ndarray) -> np.ndarray:
+    colour = np.array(hsv_to_rgb(rng.random(), rng.uniform(0, 0.55), rng.triangular(0.1, 1, 1)), np.float32)
+    contrast = (rng.random() ** 2 * rng.normal(0.6, 0.15, 3)).astype(np.float32)
+    return colour[:, None] + contrast[:, None] * (random_pattern(rng, points) - 0.5)
 
 
 CURRICULUM_EPISODES = 50
@@ -1038,11 +1143,12 @@ def train(args: Args) -> None:
         threads=args.threads,
     )
 
-    with Run(args, student, student, replay, f"student of {teacher_name}") as run:
+    with Run(args, student, student, replay, "random", f"student of {teacher_name}") as run:
         teacher.to(run.device)
         update = graphed(functools.partial(distill, student, run.optimizer, args), run.device)
         run.spread = run.spread or next_spread(args, 0, 0)
-        envs, obs = run.start_envs(functools.partial(StudentEnv, args, teacher.spec, run.spread))
+        env_class = RandomisedEnv if args.domain_rand else StudentEnv
+        envs, obs = run.start_envs(functools.partial(env_class, args, teacher.spec, run.spread))
         final = np.zeros(args.num_envs, bool)  # whose frame is the last of an episode
         losses: Batch = {}
 

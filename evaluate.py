@@ -133,6 +133,9 @@ def coarse_mesh(path: Path, cell: float) -> str:
     return "".join(f"{tag} {a} {b} {c}\n" for tag, rows in (("v", merged), ("f", kept)) for a, b, c in rows)
 
 
+View = Camera | Literal["fixed", "random"]  # where the front camera stands
+
+
 class Simulation:
     """PyBullet's functions, bound to a world of their own, so that envs can share a process."""
 
@@ -153,7 +156,7 @@ class LiftEnv(gym.Env):
         task: str = "cube",
         cams: int = 3,
         image_size: int = 84,
-        view: Camera | Literal["fixed", "random"] = "fixed",
+        view: View = "fixed",
         max_steps: int = EPISODE_STEPS,
         max_lifted_steps: int = EPISODE_STEPS,
         render_mode: str | None = None,
@@ -361,6 +364,7 @@ class Encoder(nn.Module):
         self.squeeze = nn.Linear(width, 16)
         inputs = spec.cams * tokens * 16 + 7 * spec.joint_state
         self.project = nn.Sequential(mlp(inputs, 256, FEATURES), nn.LayerNorm(FEATURES), nn.Tanh())
+        self.start_joints: Tensor
         self.register_buffer("start_joints", torch.tensor(START_JOINTS).float(), persistent=False)
 
     def forward(self, images: Tensor, joints: Tensor | None) -> Tensor:
@@ -373,7 +377,7 @@ class Encoder(nn.Module):
             if self.cross_attention:  # Jangir et al.: each of two views reads from the other
                 tokens = self.cross_attention(tokens, context=tokens.flip(1))
             x = self.squeeze(tokens).flatten(1).float()
-        if self.spec.joint_state:
+        if self.spec.joint_state and joints is not None:
             x = torch.cat([x, 4 * (joints - self.start_joints)], 1)
         return self.project(x)
 
@@ -415,7 +419,8 @@ class Policy(nn.Module):
         shape = (self.spec.cams, self.spec.image_size, self.spec.image_size, 3)
         fits = images.dtype == np.uint8 and images.shape[1:] == shape
         require(fits, f"images must be uint8 (N, {str(shape)[1:]}, not {images.dtype} {images.shape}")
-        require(not self.spec.joint_state or np.shape(joints) == (len(images), 7), "it needs joints, as (N, 7)")
+        has_joints = joints is not None and joints.shape == (len(images), 7)
+        require(has_joints or not self.spec.joint_state, "this policy needs joint angles too, as (N, 7)")
         device = self.encoder.position.device
         angles = None if joints is None else torch.tensor(joints, dtype=torch.float32, device=device)
         return self(torch.from_numpy(images.copy()).to(device), angles)[0].cpu().numpy()
@@ -424,7 +429,7 @@ class Policy(nn.Module):
 def load_policy(checkpoint: str | Path) -> Policy:
     """Open a checkpoint file, a run folder, or a shipped checkpoint by its name, on the CPU."""
     package = find_spec("viewdistill")
-    homes = [Path(__file__).parent, *(package and package.submodule_search_locations or [])]
+    homes = [Path(__file__).parent, *getattr(package, "submodule_search_locations", [])]
     shipped = {file.stem: file for home in reversed(homes) for file in Path(home).glob("checkpoints/*.pt")}
     candidates = [Path(checkpoint), Path(checkpoint, "policy.pt"), shipped.get(str(checkpoint))]
     files = [file for file in candidates if file and file.is_file()]
@@ -455,7 +460,7 @@ CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_coun
 class Trial:
     seed: int
     index: int
-    view: Camera | Literal["fixed", "random"]
+    view: View
     stop_at_lift: bool = False  # enough to judge success, though not the return
     film: bool = False
 
@@ -466,7 +471,13 @@ def become_worker() -> None:
         torch.set_num_threads(1)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        threading.Thread(target=lambda: parent.join() or os._exit(1), daemon=True).start()
+        os.nice(5)  # on two cores, the update is what the run waits for
+
+        def follow_parent() -> None:
+            parent.join()
+            os._exit(1)
+
+        threading.Thread(target=follow_parent, daemon=True).start()
 
 
 @functools.cache

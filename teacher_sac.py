@@ -142,6 +142,9 @@ def coarse_mesh(path: Path, cell: float) -> str:
     return "".join(f"{tag} {a} {b} {c}\n" for tag, rows in (("v", merged), ("f", kept)) for a, b, c in rows)
 
 
+View = Camera | Literal["fixed", "random"]  # where the front camera stands
+
+
 class Simulation:
     """PyBullet's functions, bound to a world of their own, so that envs can share a process."""
 
@@ -162,7 +165,7 @@ class LiftEnv(gym.Env):
         task: str = "cube",
         cams: int = 3,
         image_size: int = 84,
-        view: Camera | Literal["fixed", "random"] = "fixed",
+        view: View = "fixed",
         max_steps: int = EPISODE_STEPS,
         max_lifted_steps: int = EPISODE_STEPS,
         render_mode: str | None = None,
@@ -370,6 +373,7 @@ class Encoder(nn.Module):
         self.squeeze = nn.Linear(width, 16)
         inputs = spec.cams * tokens * 16 + 7 * spec.joint_state
         self.project = nn.Sequential(mlp(inputs, 256, FEATURES), nn.LayerNorm(FEATURES), nn.Tanh())
+        self.start_joints: Tensor
         self.register_buffer("start_joints", torch.tensor(START_JOINTS).float(), persistent=False)
 
     def forward(self, images: Tensor, joints: Tensor | None) -> Tensor:
@@ -382,7 +386,7 @@ class Encoder(nn.Module):
             if self.cross_attention:  # Jangir et al.: each of two views reads from the other
                 tokens = self.cross_attention(tokens, context=tokens.flip(1))
             x = self.squeeze(tokens).flatten(1).float()
-        if self.spec.joint_state:
+        if self.spec.joint_state and joints is not None:
             x = torch.cat([x, 4 * (joints - self.start_joints)], 1)
         return self.project(x)
 
@@ -424,7 +428,8 @@ class Policy(nn.Module):
         shape = (self.spec.cams, self.spec.image_size, self.spec.image_size, 3)
         fits = images.dtype == np.uint8 and images.shape[1:] == shape
         require(fits, f"images must be uint8 (N, {str(shape)[1:]}, not {images.dtype} {images.shape}")
-        require(not self.spec.joint_state or np.shape(joints) == (len(images), 7), "it needs joints, as (N, 7)")
+        has_joints = joints is not None and joints.shape == (len(images), 7)
+        require(has_joints or not self.spec.joint_state, "this policy needs joint angles too, as (N, 7)")
         device = self.encoder.position.device
         angles = None if joints is None else torch.tensor(joints, dtype=torch.float32, device=device)
         return self(torch.from_numpy(images.copy()).to(device), angles)[0].cpu().numpy()
@@ -433,7 +438,7 @@ class Policy(nn.Module):
 def load_policy(checkpoint: str | Path) -> Policy:
     """Open a checkpoint file, a run folder, or a shipped checkpoint by its name, on the CPU."""
     package = find_spec("viewdistill")
-    homes = [Path(__file__).parent, *(package and package.submodule_search_locations or [])]
+    homes = [Path(__file__).parent, *getattr(package, "submodule_search_locations", [])]
     shipped = {file.stem: file for home in reversed(homes) for file in Path(home).glob("checkpoints/*.pt")}
     candidates = [Path(checkpoint), Path(checkpoint, "policy.pt"), shipped.get(str(checkpoint))]
     files = [file for file in candidates if file and file.is_file()]
@@ -464,7 +469,7 @@ CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_coun
 class Trial:
     seed: int
     index: int
-    view: Camera | Literal["fixed", "random"]
+    view: View
     stop_at_lift: bool = False  # enough to judge success, though not the return
     film: bool = False
 
@@ -475,7 +480,13 @@ def become_worker() -> None:
         torch.set_num_threads(1)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        threading.Thread(target=lambda: parent.join() or os._exit(1), daemon=True).start()
+        os.nice(5)  # on two cores, the update is what the run waits for
+
+        def follow_parent() -> None:
+            parent.join()
+            os._exit(1)
+
+        threading.Thread(target=follow_parent, daemon=True).start()
 
 
 @functools.cache
@@ -575,7 +586,7 @@ class RunArgs:
 Flags = TypeVar("Flags", bound=RunArgs)
 
 
-def parse_flags(defaults: Flags, paper: dict[str, Any], limits: dict[str, tuple[float, float]]) -> Flags:
+def parse_flags(defaults: Flags, paper: dict[str, Any], limits: dict[str, Any]) -> Flags:
     """Read the command line over the defaults, the paper's settings, or the flags of the run to resume."""
     parse = functools.partial(tyro.cli, type(defaults), description=__doc__.splitlines()[0])
     args = parse(default=defaults)
@@ -614,8 +625,8 @@ class Muon:
     torch.optim.Muon takes no convolutions, and always works in bfloat16, which many CPUs emulate slowly.
     """
 
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
-        self.matrices: dict[torch.Size, list[nn.Parameter]] = defaultdict(list)  # one shape, one batch
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self.matrices: dict[torch.Size, list[Tensor]] = defaultdict(list)  # one shape, one batch
         for weight in parameters:
             self.matrices[weight.shape if weight.ndim > 1 and len(weight) >= 16 else torch.Size()].append(weight)
         others, device = self.matrices.pop(torch.Size()), parameters[0].device
@@ -708,8 +719,11 @@ def save_atomically(content: Any, path: Path) -> None:
 class Run:
     """All that surrounds the algorithm: the workers, the run folder, logs, evaluations, saves and resuming."""
 
-    def __init__(self, args: RunArgs, policy: Policy, model: nn.Module, replay: ReplayBuffer, about: str) -> None:
-        self.args, self.policy, self.replay, self.about = args, policy, replay, about
+    def __init__(
+        self, args: RunArgs, policy: Policy, model: nn.Module, replay: ReplayBuffer, view: View, about: str
+    ) -> None:
+        """`model` holds all that is trained, the policy included. The learning curve is measured from `view`."""
+        self.args, self.policy, self.replay, self.view, self.about = args, policy, replay, view, about
         self.device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
         self.model = model.to(self.device)
         self.optimizer = Muon([weight for weight in model.parameters() if weight.requires_grad])
@@ -816,8 +830,7 @@ class Run:
 
         if due(self.args.evals):
             started = time.monotonic()
-            view = "random" if self.policy.spec.role == "student" or vars(self.args).get("random_view") else "fixed"
-            row["eval/success_rate"] = self.score(TUNING_SEED, view, stop_at_lift=True)["success_rate"]
+            row["eval/success_rate"] = self.score(TUNING_SEED, self.view, stop_at_lift=True)["success_rate"]
             self.eval_seconds += time.monotonic() - started
             self.bar.set_postfix(success=f"{row['eval/success_rate']:.0%}")
         if due(100) or due(self.args.evals):
@@ -851,7 +864,9 @@ class Run:
         save_atomically(saved, self.folder / "policy.pt")
 
     def save(self) -> None:
-        counters = {name: vars(self)[name] for name in ("step", "updates", "episodes", "spread", "rows", "eval_seconds")}
+        counters = {
+            name: vars(self)[name] for name in ("step", "updates", "episodes", "spread", "rows", "eval_seconds")
+        }
         state = {"format_version": FORMAT_VERSION, "counters": counters, "seconds": time.monotonic() - self.launched}
         state |= {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
         state["replay"] = {name: torch.from_numpy(array) for name, array in self.replay.state_dict().items()}
@@ -886,8 +901,7 @@ class Run:
             axes.plot([row["step"] for row in rows], [row[f"{tag}/success_rate"] for row in rows], style, label=label)
         axes.legend()
         figure.savefig(self.folder / "curve.png", dpi=120)
-        view: Any = "random" if self.policy.spec.role == "student" else "fixed"
-        trials = [Trial(TUNING_SEED, index, view) for index in range(min(4, self.args.eval_episodes))]
+        trials = [Trial(TUNING_SEED, index, self.view) for index in range(min(4, self.args.eval_episodes))]
         save_gif(self.folder, trials, CORES, self.folder / "rollout.gif")
         save_atomically(result, self.folder / "result.json")
         (self.folder / "state.pt").unlink(missing_ok=True)
@@ -945,7 +959,7 @@ PAPER = {"episode_steps": 100, "lifted_steps": 100, "n_step": 1, "demo_share": 0
 PAPER |= {"bc_weight": 0.0, "random_actions": 0.0}
 LIMITS = {"num_demos": (1, 10_000), "warmup_updates": (0, 10**6), "gamma": (0, 0.999), "n_step": (1, 100)}
 LIMITS |= {"demo_share": (0, 0.9), "bc_weight": (0, 100), "random_actions": (0, 1)}
-TABLE_I = {  # the paper's success rates, from the fixed view and from random ones
+TABLE_I: dict[str, dict] = {  # the paper's success rates, from the fixed view and from random ones
     "cube": {1: (96.5, 2.0), 2: (98.6, 23.3), 3: (99.3, 68.7), "cross-view": (99.3, 39.6)},
     "mug": {1: (0.0, 0.0), 2: (99.3, 30.6), 3: (100.0, 41.3), "cross-view": (99.3, 37.3)},
 }
@@ -997,14 +1011,14 @@ def simulator_state(env: LiftEnv) -> list[float]:
 def scripted_takes(args: Args) -> list[Take]:
     """Lifts with noisy actions, so that the critics also see what a wrong action costs."""
     rng = np.random.default_rng(args.seed)
-    with LiftEnv(args.task, 1, 1, max_steps=args.episode_steps, max_lifted_steps=args.lifted_steps) as env:
-        seeds = rng.integers(2**62, size=args.num_demos).tolist()
-        return [record_take(env, lambda: scripted_action(env) + rng.normal(0, 0.3, 5), seed) for seed in seeds]
+    env = LiftEnv(args.task, cams=1, image_size=1, max_steps=args.episode_steps, max_lifted_steps=args.lifted_steps)
+    seeds = rng.integers(2**62, size=args.num_demos).tolist()
+    return [record_take(env, lambda: scripted_action(env) + rng.normal(0, 0.3, ACTION_SIZE), seed) for seed in seeds]
 
 
 def read_takes(path: str, task: str) -> list[Take]:
     """A recording has one take a line, as JSON."""
-    takes = []
+    takes: list[Take] = []
     for number, line in enumerate(Path(path).read_bytes().splitlines(keepends=True), 1):
         where = f"{path}, line {number}"
         try:
@@ -1115,7 +1129,7 @@ class SAC(nn.Module):
 
 def train(args: Args) -> None:
     require(args.fusion == "concat" or args.cams == 2, "--fusion cross-view needs --cams 2")
-    view: Any = "random" if args.random_view else "fixed"
+    view: View = "random" if args.random_view else "fixed"
     make_env = functools.partial(LiftEnv, args.task, args.cams, 84, view, args.episode_steps, args.lifted_steps)
     env = make_env()
     spec = PolicySpec("teacher", args.task, args.cams, args.width, joint_state=args.joint_state, fusion=args.fusion)
@@ -1142,7 +1156,8 @@ def train(args: Args) -> None:
         batch["bc_weight"][:from_demos] = args.bc_weight * max(0, 1 - 2 * run.progress)
         return batch
 
-    with Run(args, policy, sac, replay, f"{args.cams}-camera teacher, {args.task}, {len(takes)} demonstrations") as run:
+    about = f"{args.cams}-camera teacher for the {args.task}, from {len(takes)} demonstrations"
+    with Run(args, policy, sac, replay, view, about) as run:
         if len(demos) == 0:  # a resumed buffer has them already
             store_takes(takes, env, demos)
         update = graphed(functools.partial(sac.update, run.optimizer), run.device)
@@ -1158,7 +1173,7 @@ def train(args: Args) -> None:
                 features = policy.encoder(**to_device(obs, run.device))
                 action = sac.sample_action(features)[0].cpu().numpy()
             slips = run.rng.random(args.num_envs) < args.random_actions
-            action[slips] = run.rng.uniform(-1, 1, (slips.sum(), ACTION_SIZE))
+            action[slips, :4] = run.rng.uniform(-1, 1, (slips.sum(), 4))
             envs.step_async(action)
 
             # Line 4: update the policy and the encoder.
