@@ -122,6 +122,7 @@ def table_homography(matrices: tuple[Any, Any]) -> np.ndarray:
     return np.linalg.inv((view @ projection).T[[0, 1, 3]][:, [0, 1, 3]])
 
 
+@functools.cache
 def coarse_mesh(path: Path, cell: float) -> str:
     """An OBJ mesh with the vertices in each grid cell merged. Rendering time goes with the triangle count."""
     text = path.read_text()
@@ -134,6 +135,21 @@ def coarse_mesh(path: Path, cell: float) -> str:
 
 
 View = Camera | Literal["fixed", "random"]  # where the front camera stands
+
+
+def inverse_kinematics(x: float, y: float, z: float, yaw: float) -> list[float]:
+    """Joint angles with the hand pointing down. With joints 3 and 5 at zero, the arm is a triangle in a plane.
+
+    PyBullet's solver stops once the position fits, so a pure turn of the hand throws it centimetres aside.
+    """
+    out, up = math.hypot(x, y) - 0.088, z + 0.212 - 0.333  # from the shoulder to the wrist
+    reach, upper_arm, forearm = math.hypot(out, up), math.hypot(0.316, 0.0825), math.hypot(0.384, 0.0825)
+    upper_kink, forearm_kink = math.atan2(0.0825, 0.316), math.atan2(0.0825, 0.384)
+    at_shoulder = math.acos((upper_arm**2 + reach**2 - forearm**2) / (2 * upper_arm * reach))
+    at_elbow = math.acos((upper_arm**2 + forearm**2 - reach**2) / (2 * upper_arm * forearm))
+    base, shoulder = math.atan2(y, x), math.atan2(out, up) - at_shoulder - upper_kink
+    elbow = at_elbow - math.pi - upper_kink - forearm_kink
+    return [base, shoulder, 0, elbow, 0, shoulder - elbow, min(math.pi / 4 + base - yaw, 2.96)]
 
 
 class Simulation:
@@ -221,7 +237,10 @@ class LiftEnv(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Observation, dict]:
         super().reset(seed=seed)
-        self.sim.restoreState(self.start_state)  # also forgets the last episode's contacts
+        self.sim.restoreState(self.start_state)
+        # Bullet caches contacts, which would carry the last episode into this one. These two calls drop them.
+        self.sim.performCollisionDetection()
+        self.sim.setCollisionFilterGroupMask(self.object, -1, 1, -1)
         x, y, yaw = self.np_random.uniform((0.4, -0.15, -math.pi), (0.6, 0.15, math.pi))
         orientation = pybullet.getQuaternionFromEuler((0, 0, yaw))
         self.sim.resetBasePositionAndOrientation(self.object, (x, y, REST_HEIGHT[self.task]), orientation)
@@ -240,13 +259,11 @@ class LiftEnv(gym.Env):
 
     def move(self, pose: np.ndarray, open_fingers: bool) -> None:
         """Drive the motors towards a pose for one control step."""
-        down = (math.cos(pose[3] / 2), math.sin(pose[3] / 2), 0, 0)
-        solution = self.sim.calculateInverseKinematics(self.robot, FINGERTIPS, pose[:3], down, residualThreshold=1e-6)
         self.sim.setJointMotorControlArray(
             self.robot,
             [*ARM, *FINGERS],
             pybullet.POSITION_CONTROL,
-            targetPositions=[*solution[:7], *[0.04 * open_fingers] * 2],
+            targetPositions=[*inverse_kinematics(*pose), *[0.04 * open_fingers] * 2],
             positionGains=[0.3] * 9,
             forces=[87, 87, 87, 87, 12, 12, 12, 20, 20],
         )

@@ -131,6 +131,7 @@ def table_homography(matrices: tuple[Any, Any]) -> np.ndarray:
     return np.linalg.inv((view @ projection).T[[0, 1, 3]][:, [0, 1, 3]])
 
 
+@functools.cache
 def coarse_mesh(path: Path, cell: float) -> str:
     """An OBJ mesh with the vertices in each grid cell merged. Rendering time goes with the triangle count."""
     text = path.read_text()
@@ -143,6 +144,21 @@ def coarse_mesh(path: Path, cell: float) -> str:
 
 
 View = Camera | Literal["fixed", "random"]  # where the front camera stands
+
+
+def inverse_kinematics(x: float, y: float, z: float, yaw: float) -> list[float]:
+    """Joint angles with the hand pointing down. With joints 3 and 5 at zero, the arm is a triangle in a plane.
+
+    PyBullet's solver stops once the position fits, so a pure turn of the hand throws it centimetres aside.
+    """
+    out, up = math.hypot(x, y) - 0.088, z + 0.212 - 0.333  # from the shoulder to the wrist
+    reach, upper_arm, forearm = math.hypot(out, up), math.hypot(0.316, 0.0825), math.hypot(0.384, 0.0825)
+    upper_kink, forearm_kink = math.atan2(0.0825, 0.316), math.atan2(0.0825, 0.384)
+    at_shoulder = math.acos((upper_arm**2 + reach**2 - forearm**2) / (2 * upper_arm * reach))
+    at_elbow = math.acos((upper_arm**2 + forearm**2 - reach**2) / (2 * upper_arm * forearm))
+    base, shoulder = math.atan2(y, x), math.atan2(out, up) - at_shoulder - upper_kink
+    elbow = at_elbow - math.pi - upper_kink - forearm_kink
+    return [base, shoulder, 0, elbow, 0, shoulder - elbow, min(math.pi / 4 + base - yaw, 2.96)]
 
 
 class Simulation:
@@ -230,7 +246,10 @@ class LiftEnv(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Observation, dict]:
         super().reset(seed=seed)
-        self.sim.restoreState(self.start_state)  # also forgets the last episode's contacts
+        self.sim.restoreState(self.start_state)
+        # Bullet caches contacts, which would carry the last episode into this one. These two calls drop them.
+        self.sim.performCollisionDetection()
+        self.sim.setCollisionFilterGroupMask(self.object, -1, 1, -1)
         x, y, yaw = self.np_random.uniform((0.4, -0.15, -math.pi), (0.6, 0.15, math.pi))
         orientation = pybullet.getQuaternionFromEuler((0, 0, yaw))
         self.sim.resetBasePositionAndOrientation(self.object, (x, y, REST_HEIGHT[self.task]), orientation)
@@ -249,13 +268,11 @@ class LiftEnv(gym.Env):
 
     def move(self, pose: np.ndarray, open_fingers: bool) -> None:
         """Drive the motors towards a pose for one control step."""
-        down = (math.cos(pose[3] / 2), math.sin(pose[3] / 2), 0, 0)
-        solution = self.sim.calculateInverseKinematics(self.robot, FINGERTIPS, pose[:3], down, residualThreshold=1e-6)
         self.sim.setJointMotorControlArray(
             self.robot,
             [*ARM, *FINGERS],
             pybullet.POSITION_CONTROL,
-            targetPositions=[*solution[:7], *[0.04 * open_fingers] * 2],
+            targetPositions=[*inverse_kinematics(*pose), *[0.04 * open_fingers] * 2],
             positionGains=[0.3] * 9,
             forces=[87, 87, 87, 87, 12, 12, 12, 20, 20],
         )
@@ -582,6 +599,9 @@ class RunArgs:
     total_timesteps: int = 0
     learning_rate: float = 0
 
+    def check(self) -> None:
+        """Refuse flags that do not go together."""
+
 
 Flags = TypeVar("Flags", bound=RunArgs)
 
@@ -610,6 +630,7 @@ def parse_flags(defaults: Flags, paper: dict[str, Any], limits: dict[str, Any]) 
     require(args.buffer_size >= 4 * args.num_envs, "--buffer-size must be at least four times --num-envs")
     for package, wanted in (("tensorboard", args.tensorboard or args.track), ("wandb", args.track)):
         require(not wanted or find_spec(package), f"that logging needs `pip install {package}`")
+    args.check()
     torch.manual_seed(args.seed)
     torch.set_num_threads(args.threads)
     return args
@@ -933,15 +954,15 @@ class Args(RunArgs):
     """control steps for each update"""
     batch_size: int = 32
     """transitions in an update"""
-    learning_rate: float = 1e-3
+    learning_rate: float = 2e-3
     """for the first half of the run; it then falls to zero"""
     width: int = 32
     """channels in the encoder"""
     gamma: float = 0.9
     """the discount"""
-    episode_steps: int = 40
+    episode_steps: int = 30
     """departure: cut training episodes at this length (paper: 100)"""
-    lifted_steps: int = 8
+    lifted_steps: int = 6
     """departure: cut them after this many lifted steps too (paper: 100)"""
     n_step: int = 3
     """departure: rewards summed before bootstrapping (paper: 1)"""
@@ -949,16 +970,21 @@ class Args(RunArgs):
     """departure: the share of each batch that comes from the demonstrations; 0 mixes them into the one buffer"""
     soft_target: bool = False
     """departure when off: count future entropy in the critics' target, as Eq. 1 does"""
-    bc_weight: float = 0.3
+    bc_weight: float = 1.0
     """departure: at first, pull the actor towards the demonstrated actions (paper: 0)"""
+    action_cost: float = 0.03
+    """departure: a small price on moving, so that the arm keeps still where Q does not care (paper: 0)"""
     random_actions: float = 0.1
-    """departure: the share of random actions, from which it learns to recover as a student must (paper: 0)"""
+    """departure: the share of random arm moves, from which it learns to recover as a student must (paper: 0)"""
+
+    def check(self) -> None:
+        require(self.fusion == "concat" or self.cams == 2, "--fusion cross-view needs --cams 2")
 
 
 PAPER = {"episode_steps": 100, "lifted_steps": 100, "n_step": 1, "demo_share": 0.0, "soft_target": True}
-PAPER |= {"bc_weight": 0.0, "random_actions": 0.0}
+PAPER |= {"bc_weight": 0.0, "action_cost": 0.0, "random_actions": 0.0}
 LIMITS = {"num_demos": (1, 10_000), "warmup_updates": (0, 10**6), "gamma": (0, 0.999), "n_step": (1, 100)}
-LIMITS |= {"demo_share": (0, 0.9), "bc_weight": (0, 100), "random_actions": (0, 1)}
+LIMITS |= {"demo_share": (0, 0.9), "bc_weight": (0, 100), "action_cost": (0, 100), "random_actions": (0, 1)}
 TABLE_I: dict[str, dict] = {  # the paper's success rates, from the fixed view and from random ones
     "cube": {1: (96.5, 2.0), 2: (98.6, 23.3), 3: (99.3, 68.7), "cross-view": (99.3, 39.6)},
     "mug": {1: (0.0, 0.0), 2: (99.3, 30.6), 3: (100.0, 41.3), "cross-view": (99.3, 37.3)},
@@ -991,7 +1017,7 @@ def scripted_action(env: LiftEnv) -> np.ndarray:
 def record_take(env: LiftEnv, choose_action: Callable[[], np.ndarray], seed: int) -> Take:
     env.reset(seed=seed)
     take: Take = {"format_version": FORMAT_VERSION, "scene_version": SCENE_VERSION, "task": env.task}
-    take |= {"states": [simulator_state(env)], "actions": [], "rewards": []}
+    take |= {"seed": seed, "states": [simulator_state(env)], "actions": [], "rewards": []}
     over = False
     while not over:
         action = np.clip(choose_action(), -1, 1)
@@ -1056,7 +1082,7 @@ def store_takes(takes: list[Take], env: LiftEnv, replay: ReplayBuffer) -> None:
 
 # ---- Soft Actor-Critic -------------------------------------------------------------------------------------
 TAU = 0.02
-TARGET_ENTROPY = -2.5
+TARGET_ENTROPY = -1.0
 
 
 class Critics(nn.Module):
@@ -1106,6 +1132,7 @@ class SAC(nn.Module):
         action, log_prob, mean_action = self.sample_action(features)
         loss = self.log_alpha.exp().detach() * log_prob - self.critics(features, action).mean(1)
         loss += batch["bc_weight"] * (mean_action - batch["action"]).square().mean(1)
+        loss += self.args.action_cost * mean_action[:, :4].square().mean(1)
         return loss.mean(), -self.log_alpha * (log_prob.detach().mean() + TARGET_ENTROPY)
 
     def update(self, optimizer: Muon, batch: Batch) -> Batch:
@@ -1128,7 +1155,6 @@ class SAC(nn.Module):
 
 
 def train(args: Args) -> None:
-    require(args.fusion == "concat" or args.cams == 2, "--fusion cross-view needs --cams 2")
     view: View = "random" if args.random_view else "fixed"
     make_env = functools.partial(LiftEnv, args.task, args.cams, 84, view, args.episode_steps, args.lifted_steps)
     env = make_env()

@@ -9,7 +9,6 @@ import ctypes
 import gc
 import itertools
 import json
-import os
 import platform
 import statistics
 import time
@@ -23,6 +22,7 @@ from typing import Any
 import numpy as np
 import torch
 import tyro
+from measure import write_result
 from viewdistill import replay
 
 PAD, JITTER = 4, 0.3
@@ -257,15 +257,6 @@ def time_grid(args: Args) -> list[dict[str, float]]:
     return rows
 
 
-def hardware() -> dict[str, Any]:
-    cpu, cpuinfo = platform.processor(), Path("/proc/cpuinfo")
-    if cpuinfo.exists():
-        info = {line.split(":")[0].strip(): line.split(":")[-1].strip() for line in cpuinfo.open()}
-        if "cpu family" in info:
-            cpu = f"{info['model name']} (family {info['cpu family']}, model {info['model']})"
-    return {"cpu": cpu, "cores": os.cpu_count(), "instruction_set": replay.instruction_set}
-
-
 def main(args: Args) -> None:
     torch.set_num_threads(1)
     if platform.libc_ver()[0] == "glibc":
@@ -277,8 +268,8 @@ def main(args: Args) -> None:
     ours = time_ours(args)
     ratios = {"augmented_over_copy": ours["sample_augmented"] / ours["copy_only"]}
     result: dict[str, Any] = {
-        "hardware": hardware(),
-        "versions": {"python": platform.python_version(), "numpy": np.__version__, "torch": version("torch")},
+        "instruction_set": replay.instruction_set,
+        "versions": {"python": platform.python_version(), "numpy": np.__version__},
         "settings": {key: value for key, value in asdict(args).items() if key != "json"},
         "unit": "ms",
         "viewdistill": ours,
@@ -292,9 +283,7 @@ def main(args: Args) -> None:
     print(json.dumps(result, indent=2))
     if args.grid:
         result["grid"] = time_grid(args)
-    if args.json:
-        args.json.parent.mkdir(parents=True, exist_ok=True)
-        args.json.write_text(json.dumps(result, indent=1) + "\n")
+    write_result(result, args.json)
 
 
 if __name__ == "__main__":

@@ -125,10 +125,8 @@ def make_job(role: str, point: Point, out: Path, teacher: Job | None = None) -> 
     elif role == "student":
         weights = distill_student.load_teacher(args)[0].state_dict().values()
         identity |= {"teacher": digest(b"".join(w.numpy().tobytes() for w in weights)), "teacher_cams": None}
-    else:
-        require(args.fusion == "concat" or args.cams == 2, "--fusion cross-view needs --cams 2")
-        if args.demos:
-            identity["demos"] = teacher_sac.read_takes(args.demos, args.task)
+    elif args.demos:
+        identity["demos"] = teacher_sac.read_takes(args.demos, args.task)
     code = digest(json.dumps(identity, sort_keys=True).encode())
     return Job(role, point, args, out / f"{role}-{args.task}-seed{args.seed}-{code}", teacher)
 

@@ -297,9 +297,7 @@ def test_torch_shares_batches_and_saves_the_state(tmp_path):
     buffer, _ = noisy()
     for array in buffer.sample_transitions(4).values():
         assert array.flags.writeable and torch.from_numpy(array).data_ptr() == array.ctypes.data
-    torch.save(
-        {key: torch.from_numpy(array) for key, array in buffer.state_dict().items()}, tmp_path / "state"
-    )
+    torch.save({key: torch.from_numpy(array) for key, array in buffer.state_dict().items()}, tmp_path / "state")
     restored, _ = noisy(seed=5)
     restored.load_state_dict(torch.load(tmp_path / "state", weights_only=True))
     assert same(restored.sample_transitions(8), buffer.sample_transitions(8))

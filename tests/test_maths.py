@@ -1,0 +1,211 @@
+"""The networks, the losses, the optimiser and the curriculum, against independent formulas."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import distill_student as student
+import teacher_sac as teacher
+from evaluate import Attention, Policy, PolicySpec, summarise
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+
+
+def frames(*shape, size=84):
+    return torch.randint(0, 256, (*shape, size, size, 3), dtype=torch.uint8)
+
+
+def make_policy(cams=1, **options):
+    return Policy(PolicySpec("teacher", "cube", cams, 16, **options), frames(cams))
+
+
+def make_sac(**flags):
+    sac = teacher.SAC(make_policy(), teacher.Args(**flags))
+    optimizer = teacher.Muon([weight for weight in sac.parameters() if weight.requires_grad])
+    optimizer.learning_rate.fill_(1e-3)
+    batch = {"images": frames(4, 1), "next_images": frames(4, 1), "joints": None, "next_joints": None}
+    batch |= {"action": torch.randn(4, 5).sign(), "bc_weight": torch.tensor([1.0, 1, 0, 0])}
+    return sac, optimizer, batch | {"reward": torch.tensor([0.0, 100, 190, 0]), "discount": torch.rand(4)}
+
+
+def moved(module, before):
+    return [not torch.equal(a, b) for a, b in zip(module.parameters(), before.parameters(), strict=True)]
+
+
+def test_the_encoder_has_twelve_convolutions_and_one_attention_layer():
+    kinds = [type(layer) for layer in make_policy(3).encoder.modules()]
+    assert (kinds.count(nn.Conv2d), kinds.count(Attention)) == (12, 1)
+
+
+@pytest.mark.parametrize("size", [32, 50, 64, 67, 84, 128])
+def test_any_image_size_gives_an_action(size):
+    action = make_policy(image_size=size).act(frames(2, 1, size=size).numpy())
+    assert action.shape == (2, 5) and action.dtype == np.float32
+
+
+def test_act_names_what_is_wrong_with_its_input():
+    images = frames(1, 1).numpy()
+    with pytest.raises(ValueError, match="float32"):
+        make_policy().act(images.astype(np.float32))
+    with pytest.raises(ValueError, match=r"\(N, 3, 84, 84, 3\)"):
+        make_policy(3).act(images)
+    with pytest.raises(ValueError, match="joint"):
+        make_policy(joint_state=True).act(images)
+
+
+@pytest.mark.parametrize("joint_state", [False, True])
+def test_joints_reach_a_policy_only_when_asked_for(joint_state):
+    policy, images = make_policy(joint_state=joint_state), frames(1, 1).numpy()
+    assert np.array_equal(policy.act(images, np.zeros((1, 7))), policy.act(images, np.ones((1, 7)))) != joint_state
+
+
+def test_attention_agrees_with_torchs():
+    layer, tokens, context = Attention(8), torch.randn(2, 5, 8), torch.randn(2, 7, 8)
+    query, memory = layer.query(layer.norm(tokens)), layer.norm(context)
+    expected = tokens + nn.functional.scaled_dot_product_attention(query, layer.key(memory), layer.value(memory))
+    torch.testing.assert_close(layer(tokens, context), expected)
+
+
+@pytest.mark.parametrize("fusion", ["concat", "cross-view"])
+@pytest.mark.parametrize("changed", [0, 1])
+def test_only_cross_view_attention_lets_each_view_read_the_other(fusion, changed):
+    encoder, images, tokens = make_policy(2, fusion=fusion).encoder.eval(), frames(1, 2).repeat(2, 1, 1, 1, 1), []
+    images[1, changed] = 0
+    encoder.squeeze.register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0][:, 1 - changed]))
+    encoder(images, None)
+    assert torch.allclose(*tokens[0], atol=1e-6) == (fusion == "concat")
+
+
+def test_log_probabilities_agree_with_torchs_distributions():
+    sac, features = make_sac()[0].double(), torch.randn(50, 64).double()
+    action, log_prob, _ = sac.sample_action(features)
+    mean, spread = sac.policy.actor(features).chunk(2, 1)
+    gaussian = torch.distributions.Normal(mean, torch.exp(-5 + 7 * torch.sigmoid(2 * spread)))
+    squashed = torch.distributions.TransformedDistribution(gaussian, torch.distributions.TanhTransform())
+    torch.testing.assert_close(log_prob, squashed.log_prob(action).sum(1), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("soft_target", [False, True])
+def test_the_critics_target(soft_target):
+    sac, _, batch = make_sac(soft_target=soft_target, gamma=0.9)
+    sac.sample_action = lambda features: (torch.zeros(4, 5), torch.full((4,), 10.0), None)
+    sac.target_critics.forward = lambda *_: torch.tensor([[0.2, 0.6]] * 4)
+    sac.critics.forward = lambda *_: torch.tensor([[0.0, 1.0]] * 4)
+    target = torch.tensor([0, 0.1, 0.19, 0]) + batch["discount"] * (0.4 - 0.003 * 10 * soft_target)
+    expected = torch.stack([(target**2).mean(), ((1 - target) ** 2).mean()])
+    torch.testing.assert_close(sac.critic_loss(batch, None)[0], expected)
+
+
+def test_saturated_actions_leave_everything_finite():
+    sac, optimizer, batch = make_sac(soft_target=True)
+    sac.policy.actor[-1].bias.data[:5] = torch.tensor([50.0, -50, 50, -50, 50])
+    assert all(loss.isfinite() for loss in sac.update(optimizer, batch).values())
+    assert all(weight.isfinite().all() for weight in sac.parameters())
+
+
+def test_an_update_moves_every_part():
+    sac, optimizer, batch = make_sac()
+    before = copy.deepcopy(sac)
+    sac.update(optimizer, batch)
+    assert all(moved(sac, before))
+    old, new = before.target_critics.heads[0][0].weight, sac.critics.heads[0][0].weight
+    torch.testing.assert_close(sac.target_critics.heads[0][0].weight, (1 - teacher.TAU) * old + teacher.TAU * new)
+
+
+def test_without_the_critic_loss_only_the_actor_moves():
+    sac, optimizer, batch = make_sac()
+    before, critic_loss = copy.deepcopy(sac), sac.critic_loss
+    sac.critic_loss = lambda *inputs: [0 * part for part in critic_loss(*inputs)]
+    sac.update(optimizer, batch)
+    assert not any(moved(sac.policy.encoder, before.policy.encoder) + moved(sac.critics, before.critics))
+    assert all(moved(sac.policy.actor, before.policy.actor))
+
+
+@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
+def test_muon_follows_torchs_on_a_matrix(shape):
+    ours, theirs = nn.Parameter(torch.zeros(shape)), nn.Parameter(torch.zeros(shape))
+    optimizer = teacher.Muon([ours, nn.Parameter(torch.zeros(3))])
+    optimizer.learning_rate.fill_(0.1)
+    reference = torch.optim.Muon([theirs], lr=0.1, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+    for gradient in torch.randn(3, *shape):
+        ours.grad, theirs.grad = gradient.clone(), gradient.clone()
+        optimizer.step()
+        reference.step()
+    assert (ours - theirs).norm() < 0.05 * theirs.norm()  # bfloat16 rounding
+
+
+def test_the_feature_losses():
+    ours, theirs = torch.randn(6, 64), torch.randn(6, 64)
+
+    def cosine(a, b):
+        return float(a @ b / (a.norm() * b.norm()))
+
+    pairs = [(cosine(ours[i], ours[j]) - cosine(theirs[i], theirs[j])) ** 2 for i in range(6) for j in range(6)]
+    assert student.feature_loss("sim", ours, theirs).item() == pytest.approx(np.mean(pairs), rel=1e-4)
+    assert student.feature_loss("mse", ours, theirs).item() == pytest.approx(((ours - theirs) ** 2).sum() / 384)
+    assert student.feature_loss("none", ours, theirs) == 0
+
+
+@pytest.mark.parametrize(
+    ("feat_loss", "wrong_actions", "moves"), [("none", 1, 1), ("mse", 0, 1), ("sim", 0, 1), ("none", 0, 0)]
+)
+def test_each_of_the_students_losses_reaches_its_encoder(feat_loss, wrong_actions, moves):
+    policy, images = make_policy(), frames(4, 1)
+    before, optimizer = copy.deepcopy(policy), teacher.Muon(list(policy.parameters()))
+    optimizer.learning_rate.fill_(1e-3)
+    batch = {"images": images, "joints": None, "teacher_features": torch.randn(4, 64)}
+    batch["teacher_action"] = policy(images)[0].detach() + wrong_actions
+    losses = student.distill(policy, optimizer, student.Args(feat_loss=feat_loss, feat_weight=3), batch)
+    assert moved(policy.encoder, before.encoder)[0] == moves
+    assert losses["losses/loss"].item() == pytest.approx(wrong_actions + 3 * losses["losses/feature_loss"].item())
+
+
+@pytest.mark.parametrize("flags", [{}, student.PAPER, {"total_timesteps": 1000}, {"total_timesteps": 10**6}])
+def test_the_linear_curriculum_is_full_within_a_third_of_the_run(flags):
+    args = student.Args(**flags)
+    spreads = [student.next_spread(args, 0, 0)]
+    for _ in range(args.total_timesteps // 3 // (50 * args.episode_steps)):  # the slowest episodes possible
+        spreads.append(student.next_spread(args, spreads[-1], 0))
+    assert spreads == sorted(spreads) and spreads[-1] == 1 and spreads[0] <= 1 / max(len(spreads) - 1, 1)
+
+
+def test_the_adaptive_curriculum_follows_success_and_none_starts_full():
+    adaptive = student.Args(curriculum="adaptive")
+    assert 0 < student.next_spread(adaptive, 0.5, 0.1) < 0.5 < student.next_spread(adaptive, 0.5, 0.9)
+    assert student.next_spread(adaptive, 0, 0) > 0 and student.next_spread(adaptive, 1, 1) == 1
+    assert student.next_spread(student.Args(curriculum="none"), 0, 0) == 1
+
+
+@pytest.mark.parametrize("lifts", [0, 81, 100])
+def test_the_interval_is_wilsons(lifts):
+    score = summarise([8000.0] * lifts + [0.0] * (100 - lifts))
+    rate, k = lifts / 100, 1.96**2 / 100  # its ends solve (p - rate)^2 = z^2 p (1 - p) / n
+    assert score["success_interval"] == pytest.approx(sorted(np.roots([1 + k, -2 * rate - k, rate**2])), abs=1e-4)
+    assert (score["success_rate"], score["mean_return"], score["episodes"]) == (rate, 80 * lifts, 100)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_cuda_graph_draws_fresh_noise_and_tracks_eager_updates():
+    device = torch.device("cuda")
+    noisy = teacher.graphed(lambda batch: {"noise": torch.randn_like(batch["x"])}, device)
+    assert len({noisy({"x": torch.zeros((), device=device)})["noise"].item() for _ in range(8)}) == 8
+
+    def losses(wrap):
+        torch.manual_seed(0)
+        policy = make_policy().to(device)
+        optimizer = teacher.Muon(list(policy.parameters()))
+        update = wrap(lambda batch: student.distill(policy, optimizer, student.Args(), batch), device)
+        for step in range(12):
+            optimizer.learning_rate.fill_(3e-4 * step)
+            batch = {"images": frames(8, 1), "joints": torch.zeros(8, 7), "teacher_action": torch.rand(8, 5)}
+            batch["teacher_features"] = torch.rand(8, 64)
+            yield update({name: value.to(device) for name, value in batch.items()})["losses/loss"].item()
+
+    assert list(losses(teacher.graphed)) == pytest.approx(list(losses(lambda update, _: update)), rel=0.03)

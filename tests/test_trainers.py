@@ -1,0 +1,166 @@
+"""Both trainers through their command lines: every experiment's flags, the run folder, and bad input."""
+
+import json
+import math
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from fakes.commands import ROOT, SMALLEST, checkpoint, refusal, rows, run, same_weights, succeed
+from PIL import Image
+
+import distill_student
+import teacher_sac
+from evaluate import load_policy
+
+TEACHER, STUDENT = "teacher_sac.py", "distill_student.py"
+both_trainers = pytest.mark.parametrize("script", [TEACHER, STUDENT])
+
+
+@both_trainers
+def test_a_default_run_fills_its_folder_and_a_copy_of_the_script_repeats_it(script, tmp_path):
+    output = succeed(script, cwd=tmp_path)
+    (folder,) = (tmp_path / "runs").iterdir()
+    files = {"args.json", "metrics.jsonl", "policy.pt", "curve.png", "rollout.gif", "result.json"}
+    assert {file.name for file in folder.iterdir()} == files
+    assert all(word in output for word in ("on cpu", "GB", "the paper", "curve.png", "rollout.gif"))
+    assert script == TEACHER or "the shipped teacher-cube-3cam" in output
+    result = json.loads((folder / "result.json").read_text())
+    assert all({"success_rate", "mean_return", "episodes"} <= result[view].keys() for view in ("fixed", "random"))
+    last = rows(folder)[-1]
+    assert last["step"] >= 60 and {"seconds", "eval/success_rate", "charts/SPS"} <= last.keys()
+    assert Image.open(folder / "rollout.gif").n_frames > 1
+    assert "finished run" in refusal(script, "--run-dir", folder)
+
+    alone = shutil.copy(ROOT / script, tmp_path)  # it finds the checkpoints in the installed package
+    subprocess.run([sys.executable, alone, *SMALLEST[script], "--run-dir", "again"], cwd=tmp_path, check=True)
+    assert same_weights(folder, tmp_path / "again")
+    succeed(script, "--learning-rate", 0, "--run-dir", tmp_path / "frozen")
+    assert not same_weights(folder, tmp_path / "frozen")
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "spec"),
+    [
+        (TEACHER, "--task mug --cams 2 --fusion cross-view", {"task": "mug", "cams": 2, "fusion": "cross-view"}),
+        (TEACHER, "--cams 1 --random-view --paper", {"cams": 1}),
+        (STUDENT, "--task mug --teacher-cams 2 --feat-loss sim --curriculum none", {"task": "mug", "cams": 1}),
+        (STUDENT, "--teacher-cams 1 --feat-loss none --curriculum adaptive --image-size 128", {"image_size": 128}),
+        (STUDENT, "--domain-rand --joint-state --image-size 64", {"joint_state": True}),
+    ],
+)
+def test_each_experiment_trains(script, flags, spec, tmp_path):
+    succeed(script, *flags.split(), "--run-dir", tmp_path)
+    assert checkpoint(tmp_path)["spec"].items() >= spec.items()
+    losses = [value for tag, value in rows(tmp_path)[-1].items() if tag.startswith("losses/")]
+    assert losses and all(map(math.isfinite, losses))
+
+
+def test_a_student_without_joints_learns_from_a_teacher_with_them_as_in_the_paper(tmp_path):
+    succeed(TEACHER, "--cams", 2, "--joint-state", "--width", 12, "--run-dir", tmp_path / "teacher")
+    succeed(STUDENT, "--teacher", tmp_path / "teacher", "--paper", "--width", "None", "--run-dir", tmp_path / "student")
+    saved = checkpoint(tmp_path / "student")
+    assert saved["args"].items() >= distill_student.PAPER.items()
+    assert (saved["spec"]["width"], saved["spec"]["joint_state"]) == (12, False)
+
+
+@pytest.mark.parametrize("trainer", [teacher_sac, distill_student])
+def test_paper_turns_off_every_departure(trainer):
+    lines = (ROOT / f"{trainer.__name__}.py").read_text().splitlines()
+    departures = {lines[i - 1].split(":")[0].strip() for i, line in enumerate(lines) if '"""departure' in line}
+    assert departures == trainer.PAPER.keys()
+    assert all(getattr(trainer.Args(), name) != value for name, value in trainer.PAPER.items())
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "cause"),
+    [
+        (TEACHER, "--fusion cross-view", "--cams 2"),
+        (TEACHER, "--gamma nan", "--gamma"),
+        (TEACHER, "--buffer-size 90000000", "GB"),
+        (TEACHER, "--demos missing.jsonl", "missing.jsonl"),
+        (TEACHER, "--resume", "--run-dir"),
+        (STUDENT, "--total-timesteps 0", "--total-timesteps"),
+        (STUDENT, "--views 64 --buffer-size 100", "--buffer-size"),
+        (STUDENT, "--teacher missing.pt", "missing.pt"),
+        (STUDENT, "--teacher student-cube", "not a teacher"),
+        (STUDENT, "--teacher teacher-mug-3cam", "--task is cube"),
+        (STUDENT, "--teacher teacher-cube-2cam --teacher-cams 3", "2 cameras"),
+    ],
+)
+def test_bad_input_gets_one_line_and_no_run_folder(script, flags, cause, tmp_path):
+    assert cause in refusal(script, *flags.split(), cwd=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_unknown_choice_is_named():
+    result = run(STUDENT, "--feat-loss", "l1")
+    assert result.returncode == 2 and "--feat-loss" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_track_logs_cleanrls_tags_and_mirrors_them(tmp_path):
+    pytest.importorskip("wandb")
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    succeed(TEACHER, "--track", "--run-dir", "run", cwd=tmp_path)
+    events = EventAccumulator(str(tmp_path / "run")).Reload()
+    assert {"charts/SPS", "charts/episodic_return", "losses/qf1_loss", "losses/alpha"} <= set(events.Tags()["scalars"])
+    (mirror,) = tmp_path.glob("**/offline-run-*/*.wandb")
+    assert b"losses/qf1_loss" in mirror.read_bytes()
+
+
+def student_env(kind, **flags):
+    return kind(distill_student.Args(**flags), load_policy("teacher-cube-3cam").spec, spread=1.0)
+
+
+def test_stored_views_carry_the_teachers_labels_for_their_own_state(tmp_path, monkeypatch):
+    """With the camera's range at zero, a view is the very frame that a one-camera teacher labelled."""
+    monkeypatch.setattr(distill_student, "next_spread", lambda *_: 0.0)
+    monkeypatch.setattr(distill_student.signal, "signal", lambda *_: None)
+    stored = []
+
+    class Recording(distill_student.ReplayBuffer):
+        def add(self, images, **labels):
+            stored.append({"images": images, **labels})
+            super().add(images, **labels)
+
+    monkeypatch.setattr(distill_student, "ReplayBuffer", Recording)
+    flags = {"total_timesteps": 60, "teacher_steps": 20, "episode_steps": 12, "num_envs": 2, "views": 3, "width": 8}
+    distill_student.train(
+        distill_student.Args(teacher_cams=1, run_dir=str(tmp_path), cuda=False, evals=0, eval_episodes=1, **flags)
+    )
+    added = {name: np.concatenate([row[name] for row in stored]) for name in stored[0]}
+    action, features = load_policy("teacher-cube-1cam")(torch.from_numpy(added["images"]))
+    assert len(np.unique(added["teacher_features"], axis=0)) > 50
+    np.testing.assert_allclose(added["teacher_action"], action, atol=1e-3)
+    np.testing.assert_allclose(added["teacher_features"], features, atol=1e-3)
+
+
+def test_the_student_acts_from_one_camera_an_episode():
+    env = student_env(distill_student.StudentEnv)
+    env.reset(seed=0)
+    camera = env.student_camera
+    env.step(np.zeros(5))
+    assert env.student_camera == camera
+    env.reset()
+    assert env.student_camera != camera
+
+
+def test_domain_randomisation_changes_the_students_frames_and_not_the_teachers():
+    plain = student_env(distill_student.StudentEnv).reset(seed=0)[0]
+    varied = student_env(distill_student.RandomisedEnv).reset(seed=0)[0]
+    assert np.array_equal(plain["images"], varied["images"])
+    table_colours = [np.median(obs["views"][:, 60:], axis=(1, 2)) for obs in (plain, varied)]
+    assert table_colours[0].std(0).max() == 0 and table_colours[1].std(0).min() > 10
+
+
+def test_domain_randomisation_varies_the_arms_lag():
+    env, covered = student_env(distill_student.RandomisedEnv, views=1), []
+    for seed in range(20):
+        env.reset(seed=seed)
+        env.step(np.array([0, 1, 0, 0, 1]))
+        covered.append(env.hand_pose()[1] / 0.03)
+    assert 0.3 < min(covered) < 0.5 and 0.85 < max(covered) <= 1
