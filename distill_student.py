@@ -950,7 +950,7 @@ class Args(RunArgs):
     """the side of the student's frames, in pixels"""
     domain_rand: bool = False
     """vary the look of the student's scene and the arm's lag, for a real arm; it needs a longer run"""
-    total_timesteps: int = 100_000
+    total_timesteps: int = 66_000
     """control steps, over all envs"""
     teacher_steps: int = 500
     """control steps in which the teacher drives, before the student first does"""

@@ -946,9 +946,9 @@ class Args(RunArgs):
     """scripted lifts to start from; random actions almost never grasp"""
     demos: str | None = None
     """a file from tools/record_demos.py, to use in place of the scripted lifts"""
-    total_timesteps: int = 40_000
+    total_timesteps: int = 60_000
     """control steps, over all envs"""
-    warmup_updates: int = 300
+    warmup_updates: int = 200
     """updates on the demonstrations before the policy first acts"""
     train_frequency: int = 8
     """control steps for each update"""
