@@ -950,6 +950,8 @@ class Args(RunArgs):
     """the side of the student's frames, in pixels"""
     domain_rand: bool = False
     """vary the look of the student's scene and the arm's lag, for a real arm; it needs a longer run"""
+    init: str | None = None
+    """start from this student's weights, to train it further or on another scene"""
     total_timesteps: int = 66_000
     """control steps, over all envs"""
     teacher_steps: int = 500
@@ -1158,6 +1160,10 @@ def train(args: Args) -> None:
     spec = PolicySpec("student", args.task, 1, args.width or teacher.spec.width, args.image_size, args.joint_state)
     with LiftEnv(args.task, 1, args.image_size) as env:
         student = Policy(spec, reference_frame=torch.from_numpy(env.reset(seed=args.seed)[0]["images"]))
+    if args.init:
+        earlier = load_policy(args.init)
+        require(earlier.spec == spec, f"--init has {earlier.spec}, but the flags ask for {spec}")
+        student.load_state_dict(earlier.state_dict())
     replay = ReplayBuffer(  # the labels are worked out once, so the teacher's own frames need no storing
         args.buffer_size,
         image_shape=(1, args.image_size, args.image_size, 3),
