@@ -19,6 +19,6 @@ file(GLOB checkpoints CONFIGURE_DEPENDS checkpoints/*.pt)
 
 install(TARGETS replay LIBRARY DESTINATION viewdistill)
 install(FILES csrc/replay.pyi ${PROJECT_BINARY_DIR}/__init__.py ${PROJECT_BINARY_DIR}/py.typed DESTINATION viewdistill)
-install(FILES teacher_sac.py distill_student.py evaluate.py real_robot.py DESTINATION viewdistill OPTIONAL)
-install(FILES tools/polymetis_bridge.py DESTINATION viewdistill/tools OPTIONAL)
+install(FILES teacher_sac.py distill_student.py evaluate.py real_robot.py DESTINATION viewdistill)
+install(FILES tools/polymetis_bridge.py DESTINATION viewdistill/tools)
 install(FILES ${checkpoints} DESTINATION viewdistill/checkpoints)

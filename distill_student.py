@@ -3,8 +3,9 @@
     python distill_student.py --teacher-cams 3 --feat-loss mse
 
 "Eq. n" and "Line n" are from Acar et al. (RA-L 2023).
-To read the method, start at `train`, at the end. The blocks between >>> and <<< are the same in
-every script that has them: task, simulator, policy, trials and training.
+The method is the last quarter of this file: flags, the student's view, the losses, and `train`, which is where
+to start. The blocks before it, between >>> and <<<, let the script stand alone and are the same in each script:
+task, simulator, policy (the networks), trials (scoring) and training (the optimiser, logs and saves).
 """
 
 import fcntl
@@ -596,7 +597,7 @@ class RunArgs:
     """log to TensorBoard too"""
     track: bool = False
     """log to TensorBoard and mirror that to Weights & Biases"""
-    total_timesteps: int = 0
+    total_timesteps: int = 0  # each trainer sets these two
     learning_rate: float = 0
 
     def check(self) -> None:
@@ -614,7 +615,7 @@ def parse_flags(defaults: Flags, paper: dict[str, Any], limits: dict[str, Any]) 
         saved_file = Path(args.run_dir or "", "args.json")
         require(args.run_dir and saved_file.is_file(), "--resume needs --run-dir with the folder of an earlier run")
         saved = json.loads(saved_file.read_text())
-        require(saved.keys() == vars(args).keys(), f"{args.run_dir} holds a run of another script")
+        require(saved.keys() <= vars(args).keys(), f"{args.run_dir} holds a run of another script")
         args = parse(default=replace(defaults, **saved))
         free = ("run_dir", "resume", "num_envs", "threads", "cuda", "tensorboard", "track")
         for name, value in saved.items():
@@ -853,7 +854,6 @@ class Run:
             started = time.monotonic()
             row["eval/success_rate"] = self.score(TUNING_SEED, self.view, stop_at_lift=True)["success_rate"]
             self.eval_seconds += time.monotonic() - started
-            self.bar.set_postfix(success=f"{row['eval/success_rate']:.0%}")
         if due(100) or due(self.args.evals):
             self.log(row)
         if (started := time.monotonic()) > self.next_save:
@@ -868,11 +868,13 @@ class Run:
             row["charts/success_rate"] = self.success_rate
         self.rows.append({"step": self.step, "seconds": seconds, **row})
         print(json.dumps(self.rows[-1]), file=self.log_file, flush=True)
+        scores = [f", {old['eval/success_rate']:.0%} in trials" for old in self.rows if "eval/success_rate" in old]
+        self.bar.set_postfix_str(f"success {self.success_rate:.0%} in training{''.join(scores[-1:])}")
         if self.writer:
             for tag, value in row.items():
                 self.writer.add_scalar(tag, value, self.step)
 
-    def score(self, seed: int, view: Any, stop_at_lift: bool = False) -> dict[str, Any]:
+    def score(self, seed: int, view: View, stop_at_lift: bool = False) -> dict[str, Any]:
         """Write policy.pt and run trials of that file, so that what is scored is what is shipped."""
         self.save_policy()
         trials = [Trial(seed, index, view, stop_at_lift) for index in range(self.args.eval_episodes)]
@@ -880,19 +882,19 @@ class Run:
 
     def save_policy(self) -> None:
         weights = {name: weight.half().cpu() for name, weight in self.policy.state_dict().items()}
+        require(all(weight.isfinite().all() for weight in weights.values()), f"non-finite weights at step {self.step}")
         saved = {"format_version": FORMAT_VERSION, "scene_version": SCENE_VERSION, "spec": asdict(self.policy.spec)}
         saved |= {"weights": weights, "reference_frame": self.policy.reference_frame, "args": asdict(self.args)}
         save_atomically(saved, self.folder / "policy.pt")
 
     def save(self) -> None:
-        counters = {
-            name: vars(self)[name] for name in ("step", "updates", "episodes", "spread", "rows", "eval_seconds")
-        }
-        state = {"format_version": FORMAT_VERSION, "counters": counters, "seconds": time.monotonic() - self.launched}
+        counters = ("step", "updates", "episodes", "spread", "rows", "eval_seconds")
+        state: dict[str, Any] = {"format_version": FORMAT_VERSION, "seconds": time.monotonic() - self.launched}
+        state["counters"] = {name: getattr(self, name) for name in counters}
         state |= {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
         state["replay"] = {name: torch.from_numpy(array) for name, array in self.replay.state_dict().items()}
-        save_atomically(state, self.folder / "state.pt")
         self.save_policy()
+        save_atomically(state, self.folder / "state.pt")
 
     def restore(self) -> None:
         try:
@@ -905,14 +907,14 @@ class Run:
         vars(self).update(state["counters"])
         self.launched -= state["seconds"]
 
-    def finish(self, paper_scores: tuple[float | None, float | None]) -> None:
+    def finish(self, paper_scores: tuple[float | None, float | None] | None) -> None:
         """Score the last weights from both views, and draw the curve and the GIF."""
         self.bar.close()
         for number in (signal.SIGINT, signal.SIGTERM):  # no update is left to protect
             signal.signal(number, signal.default_int_handler)
         self.stop_signal = signal.SIGINT
-        result = {view: self.score(REPORTING_SEED, view) for view in ("fixed", "random")}
-        for (view, score), paper in zip(result.items(), paper_scores, strict=True):
+        result = {"fixed": self.score(REPORTING_SEED, "fixed"), "random": self.score(REPORTING_SEED, "random")}
+        for (view, score), paper in zip(result.items(), paper_scores or (None, None), strict=True):
             beside = "" if paper is None else f"; the paper, in its own scene: {paper}%"
             print(f"{view} view: {describe(score)}{beside}")
         figure = Figure(figsize=(6, 3.5), layout="constrained")
@@ -981,11 +983,10 @@ class Args(RunArgs):
 PAPER = {"width": None, "episode_steps": 100, "lifted_steps": 100, "views": 1, "teacher_share": 0.0}
 LIMITS = {"feat_weight": (0, 1000), "image_size": (32, 256), "teacher_steps": (0, 10**9), "views": (1, 64)}
 LIMITS |= {"teacher_share": (0, 1)}
-TABLE_I: dict[
-    str, dict
-] = {  # the paper's success rates by the teacher's cameras, from the fixed view and from random ones
-    "cube": {1: (93.0, 84.6), 2: (96.6, 88.7), 3: (99.0, 96.0)},
-    "mug": {1: (None, None), 2: (89.6, 77.0), 3: (91.6, 81.7)},
+TABLE_I = {  # the paper's success rates by the teacher's cameras, from the fixed view and from random ones
+    1: {"cube": (93.0, 84.6)},
+    2: {"cube": (96.6, 88.7), "mug": (89.6, 77.0)},
+    3: {"cube": (99.0, 96.0), "mug": (91.6, 81.7)},
 }
 
 # ---- What the student sees ---------------------------------------------------------------------------------
@@ -1015,88 +1016,6 @@ class StudentEnv(LiftEnv):
 
     def student_view(self, camera: Camera) -> np.ndarray:
         return self.photograph(camera.matrices(), self.args.image_size)
-
-
-class RandomisedEnv(StudentEnv):
-    """--domain-rand: each student view has a look of its own. The teacher keeps its plain scene."""
-
-    def reset(self, **kwargs: Any) -> tuple[Observation, dict]:
-        obs, info = super().reset(**kwargs)
-        self.reach, self.fingers_open = self.np_random.uniform(0.35, 1), True
-        return obs, info
-
-    def move(self, pose: np.ndarray, open_fingers: bool) -> None:
-        """A real arm covers only part of a step, and real_robot.py holds it while the fingers move."""
-        here = self.hand_pose()
-        if open_fingers != self.fingers_open:
-            super().move(here, open_fingers)
-        self.fingers_open = open_fingers
-        super().move(here + self.reach * (pose - here), open_fingers)
-
-    def student_view(self, camera: Camera) -> np.ndarray:
-        """Repaint a render, part by part. Images here are (3, pixels), in 0..1."""
-        rng, size, matrices = self.np_random, self.args.image_size, camera.matrices()
-        light = np.array([*rng.normal(0, 0.7, 2), 1])
-        with_links = pybullet.ER_SEGMENTATION_MASK_OBJECT_AND_LINKINDEX
-        rgba, depth, part = self.sim.getCameraImage(size, size, *matrices, light.tolist(), flags=with_links)[2:]
-        self.sim.getCameraImage(1, 1, *matrices, lightDirection=(-50, 30, 100))  # back to the default light
-        part, screen = np.ravel(part), pixel_grid(size)
-        solid = np.flatnonzero(part >= 0)  # the pixels of the robot and the object
-
-        # A table of any size and texture, before any background.
-        to_table = table_homography(matrices)
-        ground = to_table @ screen
-        edges = TABLE_EDGES + rng.uniform((-0.03, -0.03, -0.15), (0.03, 0.03, 0.4), (4, 3))
-        on_ground = ground[:2] / np.maximum(abs(ground[2]), 1e-3)
-        image = np.where((edges @ ground > 0).all(0), random_surface(rng, on_ground), random_surface(rng, screen[:2]))
-
-        # Shadows: slide each visible point down the light onto the table, and add those of things out of view.
-        points = np.linalg.inv(np.matmul(*np.reshape(matrices, (2, 4, 4))).T) @ np.insert(
-            screen[:, solid], 2, 2 * np.ravel(depth)[solid] - 1, axis=0
-        )
-        u, v, w = np.linalg.inv(to_table) @ (points[[0, 1, 3]] - np.outer([*light[:2], 0], points[2]))
-        row, column = np.clip(np.rint([(1 - v / w) * size / 2 - 1, (1 + u / w) * size / 2]), 0, size - 1).astype(int)
-        shaded = random_pattern(rng, on_ground / 4) > rng.uniform(0.55, 1)
-        shaded[row * size + column] = True
-        image *= 1 - shaded * np.float32(0.5 * rng.random() ** 2)
-
-        # Greyish links with dark markings, fingers from black to white, and an object of any hue.
-        link = np.where(part[solid] == self.object, -1, part[solid] >> 24)  # 0 is the robot's base
-        paints = rng.uniform(0.65, 1.15) * rng.normal(1, 0.08, 13) * rng.normal(1, 0.03, (3, 1))
-        paints[:, np.add(FINGERS, 1)] = rng.uniform(0.05, 1.1) / 0.15
-        paints[:, -1] = np.divide(hsv_to_rgb(rng.random(), rng.uniform(0.6, 1), rng.uniform(0.5, 1)), 0.9)
-        marked = (random_pattern(rng, screen[:2, solid] * 2) > rng.uniform(0.6, 0.9)) & (link >= 0)
-        brightness = np.reshape(rgba, (-1, 4))[solid, 0] / 255 * np.where(marked, rng.uniform(0.1, 0.7), 1)
-        image[:, solid] = paints[:, link] * brightness
-
-        # The lens and the sensor.
-        image = image.reshape(3, size, size)
-        blur = np.float32(rng.uniform(0, 0.2))
-        image[:, 1:-1] += blur * np.diff(image, 2, axis=1)
-        image[:, :, 1:-1] += blur * np.diff(image, 2, axis=2)
-        image += (rng.random(image.shape, np.float32) - 0.5) * np.float32(0.08 * rng.random() ** 2)
-        return (255 * image.clip(0, 1)).astype(np.uint8).transpose(1, 2, 0)
-
-
-@functools.cache
-def clouds() -> np.ndarray:
-    """A 256x256 tile of smooth noise, mostly within 0..1, whose opposite edges match."""
-    frequency = np.hypot(*np.meshgrid(*[np.fft.fftfreq(256)] * 2))
-    tile = np.fft.ifft2(np.fft.fft2(np.random.default_rng(0).normal(size=(256, 256))) / (frequency + 0.02) ** 2).real
-    return (0.5 + 0.17 * (tile - tile.mean()) / tile.std()).astype(np.float32)
-
-
-def random_pattern(rng: np.random.Generator, points: np.ndarray) -> np.ndarray:
-    """The tile at (2, N) points, turned and stretched: blotches, speckle or grain."""
-    stretch = rng.normal(size=(2, 2)) * np.exp(rng.uniform(2, 5.5, (2, 1)))
-    row, column = (stretch @ points + rng.uniform(0, 256, (2, 1))).astype(int) & 255
-    return clouds().take(256 * row + column)
-
-
-def random_surface(rng: np.random.Generator, points: np.ndarray) -> np.ndarray:
-    colour = np.array(hsv_to_rgb(rng.random(), rng.uniform(0, 0.55), rng.triangular(0.1, 1, 1)), np.float32)
-    contrast = (rng.random() ** 2 * rng.normal(0.6, 0.15, 3)).astype(np.float32)
-    return colour[:, None] + contrast[:, None] * (random_pattern(rng, points) - 0.5)
 
 
 CURRICULUM_EPISODES = 50
@@ -1140,6 +1059,96 @@ def distill(student: Policy, optimizer: Muon, args: Args, batch: Batch) -> Batch
     optimizer.step()
     losses = {"losses/loss": loss, "losses/distill_loss": action_loss, "losses/feature_loss": features_loss}
     return {tag: value.detach() for tag, value in losses.items()}
+
+
+# ---- Beyond the paper: --domain-rand -------------------------------------------------------------------------
+
+
+class RandomisedEnv(StudentEnv):
+    """--domain-rand: each student view has a look of its own. The teacher keeps its plain scene."""
+
+    def reset(self, **kwargs: Any) -> tuple[Observation, dict]:
+        obs, info = super().reset(**kwargs)
+        self.reach, self.fingers_open = self.np_random.uniform(0.35, 1), True
+        return obs, info
+
+    def move(self, pose: np.ndarray, open_fingers: bool) -> None:
+        """A real arm covers only part of a step, and real_robot.py holds it while the fingers move."""
+        here = self.hand_pose()
+        if open_fingers != self.fingers_open:
+            super().move(here, open_fingers)
+        self.fingers_open = open_fingers
+        super().move(here + self.reach * (pose - here), open_fingers)
+
+    def student_view(self, camera: Camera) -> np.ndarray:
+        """Repaint a render, part by part. Until the last step, an image is (3, pixels) in 0..1."""
+        rng, size, matrices = self.np_random, self.args.image_size, camera.matrices()
+        light = np.array([*rng.normal(0, 0.7, 2), 1])
+        with_links = pybullet.ER_SEGMENTATION_MASK_OBJECT_AND_LINKINDEX
+        render = self.sim.getCameraImage(size, size, *matrices, light.tolist(), flags=with_links)
+        rgba, depth, part = map(np.ravel, render[2:])
+        self.sim.getCameraImage(1, 1, *matrices, lightDirection=(-50, 30, 100))  # back to the default light
+        screen, solid = pixel_grid(size), np.flatnonzero(part >= 0)  # the pixels of the robot and the object
+
+        # A table of any size and texture, before any background.
+        ground = table_homography(matrices) @ screen
+        edges = TABLE_EDGES + rng.uniform((-0.03, -0.03, -0.15), (0.03, 0.03, 0.4), (4, 3))
+        table_xy = ground[:2] / np.maximum(abs(ground[2]), 1e-3)
+        image = np.where((edges @ ground > 0).all(0), random_surface(rng, table_xy), random_surface(rng, screen[:2]))
+
+        # The shadows of things out of view, and of those in view.
+        shaded = random_pattern(rng, table_xy / 4) > rng.uniform(0.55, 1)
+        shaded[shadow_pixels(screen[:, solid], depth[solid], matrices, light, size)] = True
+        image *= 1 - shaded * np.float32(0.5 * rng.random() ** 2)
+
+        # Greyish links with dark markings, fingers from black to white, and an object of any hue.
+        link = np.where(part[solid] == self.object, -1, part[solid] >> 24)  # 0 is the robot's base
+        paints = rng.uniform(0.65, 1.15) * rng.normal(1, 0.08, 13) * rng.normal(1, 0.03, (3, 1))
+        paints[:, np.add(FINGERS, 1)] = rng.uniform(0.05, 1.1) / 0.15  # the divisors undo the rendered colour
+        paints[:, -1] = np.divide(hsv_to_rgb(rng.random(), rng.uniform(0.6, 1), rng.uniform(0.5, 1)), 0.9)
+        marked = (random_pattern(rng, screen[:2, solid] * 2) > rng.uniform(0.6, 0.9)) & (link >= 0)
+        brightness = rgba[4 * solid] / 255 * np.where(marked, rng.uniform(0.1, 0.7), 1)
+        image[:, solid] = paints[:, link] * brightness
+        return blur_and_noise(rng, image.reshape(3, size, size))
+
+
+def shadow_pixels(screen: np.ndarray, depth: np.ndarray, matrices: Any, light: np.ndarray, size: int) -> np.ndarray:
+    """Slide rendered points down the light onto the table, and find the pixels where they land."""
+    view, projection = np.reshape(matrices, (2, 4, 4))
+    x, y, z, w = np.linalg.inv(view @ projection).T @ np.insert(screen, 2, 2 * depth - 1, axis=0)
+    right, up, scale = np.linalg.inv(table_homography(matrices)) @ [x - light[0] * z, y - light[1] * z, w]
+    row, column = np.rint([(1 - up / scale) * size / 2 - 1, (1 + right / scale) * size / 2]).clip(0, size - 1)
+    return (row * size + column).astype(int)
+
+
+def blur_and_noise(rng: np.random.Generator, image: np.ndarray) -> np.ndarray:
+    """A lens and a sensor: (3, H, W) in 0..1 -> uint8 (H, W, 3)."""
+    blur = np.float32(rng.uniform(0, 0.2))
+    image[:, 1:-1] += blur * np.diff(image, 2, axis=1)
+    image[:, :, 1:-1] += blur * np.diff(image, 2, axis=2)
+    image += (rng.random(image.shape, np.float32) - 0.5) * np.float32(0.08 * rng.random() ** 2)
+    return (255 * image.clip(0, 1)).astype(np.uint8).transpose(1, 2, 0)
+
+
+@functools.cache
+def clouds() -> np.ndarray:
+    """A 256x256 tile of smooth noise, mostly within 0..1, whose opposite edges match."""
+    frequency = np.hypot(*np.meshgrid(*[np.fft.fftfreq(256)] * 2))
+    tile = np.fft.ifft2(np.fft.fft2(np.random.default_rng(0).normal(size=(256, 256))) / (frequency + 0.02) ** 2).real
+    return (0.5 + 0.17 * (tile - tile.mean()) / tile.std()).astype(np.float32)
+
+
+def random_pattern(rng: np.random.Generator, points: np.ndarray) -> np.ndarray:
+    """The tile at (2, N) points, turned and stretched: blotches, speckle or grain."""
+    stretch = rng.normal(size=(2, 2)) * np.exp(rng.uniform(2, 5.5, (2, 1)))
+    row, column = (stretch @ points + rng.uniform(0, 256, (2, 1))).astype(int) & 255
+    return clouds().take(256 * row + column)
+
+
+def random_surface(rng: np.random.Generator, points: np.ndarray) -> np.ndarray:
+    colour = np.array(hsv_to_rgb(rng.random(), rng.uniform(0, 0.55), rng.triangular(0.1, 1, 1)), np.float32)
+    contrast = (rng.random() ** 2 * rng.normal(0.6, 0.15, 3)).astype(np.float32)
+    return colour[:, None] + contrast[:, None] * (random_pattern(rng, points) - 0.5)
 
 
 # ---- Algorithm 1, lines 8-17 -------------------------------------------------------------------------------
@@ -1211,7 +1220,7 @@ def train(args: Args) -> None:
             run.advance(~final, reward, next_final, losses | {"charts/camera_spread": run.spread})
             final = next_final
 
-        run.finish(TABLE_I[args.task][teacher.spec.cams])
+        run.finish(TABLE_I[teacher.spec.cams].get(args.task))
 
 
 if __name__ == "__main__":
@@ -1219,3 +1228,5 @@ if __name__ == "__main__":
         train(parse_flags(Args(), PAPER, LIMITS))
     except (InputError, MemoryError, OSError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

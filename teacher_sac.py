@@ -3,8 +3,9 @@
     python teacher_sac.py --task cube --cams 3
 
 "Eq. n" and "Line n" are from Acar et al. (RA-L 2023); "SAC Eq. n" is from arXiv:1812.05905.
-To read the method, start at `train`, at the end. The blocks between >>> and <<< are the same in
-every script that has them: task, simulator, policy, trials and training.
+The method is the last third of this file: flags, demonstrations, SAC, and `train`, which is where to start.
+The blocks before it, between >>> and <<<, let the script stand alone and are the same in each script:
+task, simulator, policy (the networks), trials (scoring) and training (the optimiser, logs and saves).
 """
 
 import copy
@@ -596,7 +597,7 @@ class RunArgs:
     """log to TensorBoard too"""
     track: bool = False
     """log to TensorBoard and mirror that to Weights & Biases"""
-    total_timesteps: int = 0
+    total_timesteps: int = 0  # each trainer sets these two
     learning_rate: float = 0
 
     def check(self) -> None:
@@ -614,7 +615,7 @@ def parse_flags(defaults: Flags, paper: dict[str, Any], limits: dict[str, Any]) 
         saved_file = Path(args.run_dir or "", "args.json")
         require(args.run_dir and saved_file.is_file(), "--resume needs --run-dir with the folder of an earlier run")
         saved = json.loads(saved_file.read_text())
-        require(saved.keys() == vars(args).keys(), f"{args.run_dir} holds a run of another script")
+        require(saved.keys() <= vars(args).keys(), f"{args.run_dir} holds a run of another script")
         args = parse(default=replace(defaults, **saved))
         free = ("run_dir", "resume", "num_envs", "threads", "cuda", "tensorboard", "track")
         for name, value in saved.items():
@@ -853,7 +854,6 @@ class Run:
             started = time.monotonic()
             row["eval/success_rate"] = self.score(TUNING_SEED, self.view, stop_at_lift=True)["success_rate"]
             self.eval_seconds += time.monotonic() - started
-            self.bar.set_postfix(success=f"{row['eval/success_rate']:.0%}")
         if due(100) or due(self.args.evals):
             self.log(row)
         if (started := time.monotonic()) > self.next_save:
@@ -868,11 +868,13 @@ class Run:
             row["charts/success_rate"] = self.success_rate
         self.rows.append({"step": self.step, "seconds": seconds, **row})
         print(json.dumps(self.rows[-1]), file=self.log_file, flush=True)
+        scores = [f", {old['eval/success_rate']:.0%} in trials" for old in self.rows if "eval/success_rate" in old]
+        self.bar.set_postfix_str(f"success {self.success_rate:.0%} in training{''.join(scores[-1:])}")
         if self.writer:
             for tag, value in row.items():
                 self.writer.add_scalar(tag, value, self.step)
 
-    def score(self, seed: int, view: Any, stop_at_lift: bool = False) -> dict[str, Any]:
+    def score(self, seed: int, view: View, stop_at_lift: bool = False) -> dict[str, Any]:
         """Write policy.pt and run trials of that file, so that what is scored is what is shipped."""
         self.save_policy()
         trials = [Trial(seed, index, view, stop_at_lift) for index in range(self.args.eval_episodes)]
@@ -880,19 +882,19 @@ class Run:
 
     def save_policy(self) -> None:
         weights = {name: weight.half().cpu() for name, weight in self.policy.state_dict().items()}
+        require(all(weight.isfinite().all() for weight in weights.values()), f"non-finite weights at step {self.step}")
         saved = {"format_version": FORMAT_VERSION, "scene_version": SCENE_VERSION, "spec": asdict(self.policy.spec)}
         saved |= {"weights": weights, "reference_frame": self.policy.reference_frame, "args": asdict(self.args)}
         save_atomically(saved, self.folder / "policy.pt")
 
     def save(self) -> None:
-        counters = {
-            name: vars(self)[name] for name in ("step", "updates", "episodes", "spread", "rows", "eval_seconds")
-        }
-        state = {"format_version": FORMAT_VERSION, "counters": counters, "seconds": time.monotonic() - self.launched}
+        counters = ("step", "updates", "episodes", "spread", "rows", "eval_seconds")
+        state: dict[str, Any] = {"format_version": FORMAT_VERSION, "seconds": time.monotonic() - self.launched}
+        state["counters"] = {name: getattr(self, name) for name in counters}
         state |= {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
         state["replay"] = {name: torch.from_numpy(array) for name, array in self.replay.state_dict().items()}
-        save_atomically(state, self.folder / "state.pt")
         self.save_policy()
+        save_atomically(state, self.folder / "state.pt")
 
     def restore(self) -> None:
         try:
@@ -905,14 +907,14 @@ class Run:
         vars(self).update(state["counters"])
         self.launched -= state["seconds"]
 
-    def finish(self, paper_scores: tuple[float | None, float | None]) -> None:
+    def finish(self, paper_scores: tuple[float | None, float | None] | None) -> None:
         """Score the last weights from both views, and draw the curve and the GIF."""
         self.bar.close()
         for number in (signal.SIGINT, signal.SIGTERM):  # no update is left to protect
             signal.signal(number, signal.default_int_handler)
         self.stop_signal = signal.SIGINT
-        result = {view: self.score(REPORTING_SEED, view) for view in ("fixed", "random")}
-        for (view, score), paper in zip(result.items(), paper_scores, strict=True):
+        result = {"fixed": self.score(REPORTING_SEED, "fixed"), "random": self.score(REPORTING_SEED, "random")}
+        for (view, score), paper in zip(result.items(), paper_scores or (None, None), strict=True):
             beside = "" if paper is None else f"; the paper, in its own scene: {paper}%"
             print(f"{view} view: {describe(score)}{beside}")
         figure = Figure(figsize=(6, 3.5), layout="constrained")
@@ -985,9 +987,12 @@ PAPER = {"episode_steps": 100, "lifted_steps": 100, "n_step": 1, "demo_share": 0
 PAPER |= {"bc_weight": 0.0, "action_cost": 0.0, "random_actions": 0.0}
 LIMITS = {"num_demos": (1, 10_000), "warmup_updates": (0, 10**6), "gamma": (0, 0.999), "n_step": (1, 100)}
 LIMITS |= {"demo_share": (0, 0.9), "bc_weight": (0, 100), "action_cost": (0, 100), "random_actions": (0, 1)}
-TABLE_I: dict[str, dict] = {  # the paper's success rates, from the fixed view and from random ones
-    "cube": {1: (96.5, 2.0), 2: (98.6, 23.3), 3: (99.3, 68.7), "cross-view": (99.3, 39.6)},
-    "mug": {1: (0.0, 0.0), 2: (99.3, 30.6), 3: (100.0, 41.3), "cross-view": (99.3, 37.3)},
+TABLE_I: dict[tuple, dict] = {  # the paper's success rates, from the fixed view and from random ones
+    (1, "concat", "fixed"): {"cube": (96.5, 2.0), "mug": (0.0, 0.0)},
+    (2, "concat", "fixed"): {"cube": (98.6, 23.3), "mug": (99.3, 30.6)},
+    (2, "cross-view", "fixed"): {"cube": (99.3, 39.6), "mug": (99.3, 37.3)},
+    (3, "concat", "fixed"): {"cube": (99.3, 68.7), "mug": (100.0, 41.3)},
+    (1, "concat", "random"): {"cube": (None, 0.0), "mug": (None, 0.0)},
 }
 
 # ---- Demonstrations: B_e in Algorithm 1 --------------------------------------------------------------------
@@ -1212,8 +1217,7 @@ def train(args: Args) -> None:
             run.advance(~final, reward, next_final, losses)
             obs, final = next_obs, next_final
 
-        row = args.cams if args.fusion == "concat" else args.fusion
-        run.finish((None, 0.0 if args.cams == 1 else None) if args.random_view else TABLE_I[args.task][row])
+        run.finish(TABLE_I.get((args.cams, args.fusion, view), {}).get(args.task))
 
 
 if __name__ == "__main__":
@@ -1221,3 +1225,5 @@ if __name__ == "__main__":
         train(parse_flags(Args(), PAPER, LIMITS))
     except (InputError, MemoryError, OSError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
