@@ -117,7 +117,7 @@ def pixel_grid(size: int) -> np.ndarray:
 
 
 def table_homography(matrices: tuple[Any, Any]) -> np.ndarray:
-    """The 3x3 map from a screen position to the point (x, y, 1) at which its ray meets the plane z = 0."""
+    """The 3x3 map from a screen position to the point at which its ray meets the table, as a multiple of (x, y, 1)."""
     view, projection = np.reshape(matrices, (2, 4, 4))
     return np.linalg.inv((view @ projection).T[[0, 1, 3]][:, [0, 1, 3]])
 
@@ -177,12 +177,15 @@ class LiftEnv(gym.Env):
         max_lifted_steps: int = EPISODE_STEPS,
         render_mode: str | None = None,
     ) -> None:
+        require(task in REST_HEIGHT and cams in (1, 2, 3), f"there is no task {task!r} with {cams} cameras")
         self.task, self.cams, self.image_size, self.view = task, cams, image_size, view
         self.max_steps, self.max_lifted_steps, self.render_mode = max_steps, max_lifted_steps, render_mode
         self.action_space = gym.spaces.Box(-1, 1, (ACTION_SIZE,))
         images = gym.spaces.Box(0, 255, (cams, image_size, image_size, 3), np.uint8)
         self.observation_space: gym.spaces.Dict = gym.spaces.Dict(images=images, joints=gym.spaces.Box(-4, 4, (7,)))
+        self.build_world()
 
+    def build_world(self) -> None:
         self.sim = sim = Simulation()
         sim.setGravity(0, 0, -9.81)
         sim.setPhysicsEngineParameter(fixedTimeStep=1 / 120, numSolverIterations=50, deterministicOverlappingPairs=1)
@@ -192,6 +195,7 @@ class LiftEnv(gym.Env):
         self.robot = self.load_robot()
         for joint, angle in zip([*ARM, *FINGERS], [*START_JOINTS, 0.04, 0.04], strict=True):
             sim.resetJointState(self.robot, joint, angle)
+        # The two fingers are geared together, as on the real hand.
         left, right, origin = (self.robot, FINGERS[0]), (self.robot, FINGERS[1]), (0, 0, 0)
         gear = sim.createConstraint(*left, *right, pybullet.JOINT_GEAR, (1, 0, 0), origin, origin)
         sim.changeConstraint(gear, gearRatio=-1, erp=0.1, maxForce=50)
@@ -218,9 +222,11 @@ class LiftEnv(gym.Env):
             looks = {"shapeType": pybullet.GEOM_BOX, "halfExtents": boxes[0][0]}
         else:  # PyBullet's own mug collides as a solid cylinder; these boxes follow the hollow mesh
             turns = np.arange(12) * math.pi / 6
-            mass, boxes = 0.2, [((0.004, 0.01, 0.05), (0.037 * np.cos(a), 0.037 * np.sin(a), 0), a) for a in turns]
-            boxes += [((0.026, 0.026, 0.0045), (0, 0, -0.0455), 0), ((0.005, 0.0045, 0.025), (0, 0.076, 0), 0)]
-            boxes += [((0.005, 0.016, 0.004), (0, 0.057, z), 0) for z in (-0.029, 0.029)]
+            wall = [((0.004, 0.01, 0.05), (0.037 * np.cos(a), 0.037 * np.sin(a), 0.0), a) for a in turns]
+            bottom = ((0.026, 0.026, 0.0045), (0, 0, -0.0455), 0)
+            handle = ((0.005, 0.0045, 0.025), (0, 0.076, 0), 0)
+            handle_ends = [((0.005, 0.016, 0.004), (0, 0.057, z), 0) for z in (-0.029, 0.029)]
+            mass, boxes = 0.2, [*wall, bottom, handle, *handle_ends]
             mesh = str(DATA / "objects/mug.obj")
             looks = {"shapeType": pybullet.GEOM_MESH, "fileName": mesh, "visualFramePosition": (0, 0, -0.05)}
         sizes, centres, yaws = map(list, zip(*boxes, strict=True))  # tuples crash PyBullet here
@@ -295,7 +301,7 @@ class LiftEnv(gym.Env):
         return {"images": images, "joints": np.array(joints, np.float32)}
 
     def photograph(self, matrices: tuple[Any, Any], size: int) -> np.ndarray:
-        """An RGB frame. The table is one flat colour, and painting it takes a fifth of the renderer's time."""
+        """An RGB frame. The table is one flat colour, so we paint it: the renderer would take twice as long."""
         rgba, depth = self.sim.getCameraImage(size, size, *matrices, flags=pybullet.ER_NO_SEGMENTATION_MASK)[2:4]
         rgba = np.asarray(rgba, np.uint8).ravel()
         over_table = (TABLE_EDGES @ table_homography(matrices) @ pixel_grid(size) > 0).all(0)
