@@ -15,7 +15,6 @@ from evaluate import Attention, Policy, PolicySpec, summarise
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-    torch.set_num_threads(1)
 
 
 def frames(*shape, size=84):

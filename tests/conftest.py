@@ -1,0 +1,3 @@
+import torch
+
+torch.set_num_threads(1)  # tests run side by side, and the networks in them are tiny
