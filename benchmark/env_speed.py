@@ -15,7 +15,6 @@ from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
-import numpy as np
 import torch
 import tyro
 from measure import ROOT, write_result
@@ -93,7 +92,7 @@ def main(peer: bool = True, json: Path | None = None) -> None:
             times[f"{task} step, {cams} x {size} pixels (ms)"] = step_milliseconds(evaluate.LiftEnv(task, cams, size))
     for name in ("student-cube", "teacher-cube-3cam"):
         policy = evaluate.load_policy(name)
-        times[f"{name}, one call (ms)"] = milliseconds(partial(policy.act, np.array(policy.reference_frame[None])))
+        times[f"{name}, one call (ms)"] = milliseconds(partial(policy.act, policy.reference_frame[None].numpy()))
         command = [sys.executable, str(ROOT / "evaluate.py"), "--checkpoint", name, "--seed", "0"]
         times[f"{name}, evaluate.py with 100 trials (s)"] = (
             milliseconds(partial(subprocess.check_call, command), 1) / 1000
