@@ -20,12 +20,18 @@ def score(folder, *flags):
     return json.loads((folder / "new/score.json").read_text())
 
 
-def test_the_result_depends_on_the_seed_and_not_on_the_workers(tmp_path):
-    one, three, other = (
-        score(tmp_path, "--checkpoint", "student-mug", "--episodes", 5, "--seed", seed, "--num-envs", workers)
-        for seed, workers in ((0, 1), (0, 3), (1, 2))
+def test_the_result_does_not_depend_on_the_workers(tmp_path):
+    one, three = (
+        score(tmp_path, "--checkpoint", "student-mug", "--episodes", 5, "--seed", 0, "--num-envs", workers)
+        for workers in (1, 3)
     )
-    assert one == three != other and one["episodes"] == 5 and one["success_rate"] > 0
+    assert one == three and one["episodes"] == 5 and one["success_rate"] > 0
+
+
+def test_a_trial_is_set_by_its_seed_and_index():
+    trials = [evaluate.Trial(seed, index, "random", True, True) for seed, index in ((0, 0), (0, 1), (1, 0), (0, 0))]
+    films = [np.array(evaluate.play("student-cube", trial)[1]).tobytes() for trial in trials]
+    assert len(set(films)) == 3 and films[0] == films[3]
 
 
 def test_the_video_is_a_grid_of_cameras(tmp_path):

@@ -168,7 +168,7 @@ def test_a_failed_teacher_blocks_only_its_students_and_a_repeat_trains_nothing(t
     line = f"student {TINY} --views 1 --seed 1 2 --teacher-cams 1 --train-teachers {teachers}"
     broken, blocked, teacher, student = jobs = plan(line, tmp_path)
     broken.folder.mkdir()
-    (broken.folder / "args.json").write_text("{}")
+    (broken.folder / "args.json").write_text('{"flag_of_another_script": 1}')
 
     first = subprocess.run(command(line, tmp_path), capture_output=True, text=True)
     assert first.returncode == 1 and "error: 2 of 4 runs have no result" in first.stderr
