@@ -67,6 +67,12 @@ def test_a_student_without_joints_learns_from_a_teacher_with_them_as_in_the_pape
     assert (saved["spec"]["width"], saved["spec"]["joint_state"]) == (12, False)
 
 
+def test_init_starts_from_an_earlier_student_of_the_same_shape(tmp_path):
+    assert "width=64" in refusal(STUDENT, "--init", "student-cube", cwd=tmp_path)
+    succeed(STUDENT, "--init", "student-cube", "--width", 64, "--learning-rate", 0, "--run-dir", tmp_path)
+    assert all(map(torch.equal, load_policy(tmp_path).parameters(), load_policy("student-cube").parameters()))
+
+
 @pytest.mark.parametrize("trainer", [teacher_sac, distill_student])
 def test_paper_turns_off_every_departure(trainer):
     lines = (ROOT / f"{trainer.__name__}.py").read_text().splitlines()
