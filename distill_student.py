@@ -959,7 +959,7 @@ class Args(RunArgs):
     domain_rand: bool = False
     """vary the look of the student's scene and the arm's lag, for a real arm; it needs a longer run"""
     init: str | None = None
-    """start from this student's weights, to train it further or on another scene"""
+    """start from this student's weights, to train it further, on another scene, or with joint angles"""
     total_timesteps: int = 66_000
     """control steps, over all envs"""
     teacher_steps: int = 500
@@ -1170,15 +1170,22 @@ def load_teacher(args: Args) -> tuple[Policy, str]:
     return teacher, name if args.teacher else f"the shipped {name}"
 
 
+def start_from(earlier: Policy, student: Policy) -> None:
+    """--init. Joint angles that the earlier student did not see get weights of zero, so its actions stay."""
+    fits = earlier.spec in (student.spec, replace(student.spec, joint_state=False))
+    require(fits, f"--init has {earlier.spec}, but the flags ask for {student.spec}")
+    weights, first = earlier.state_dict(), "encoder.project.0.0.weight"
+    weights[first] = F.pad(weights[first], (0, 7 * (earlier.spec != student.spec)))
+    student.load_state_dict(weights)
+
+
 def train(args: Args) -> None:
     teacher, teacher_name = load_teacher(args)
     spec = PolicySpec("student", args.task, 1, args.width or teacher.spec.width, args.image_size, args.joint_state)
     with LiftEnv(args.task, 1, args.image_size) as env:
         student = Policy(spec, reference_frame=torch.from_numpy(env.reset(seed=args.seed)[0]["images"]))
     if args.init:
-        earlier = load_policy(args.init)
-        require(earlier.spec == spec, f"--init has {earlier.spec}, but the flags ask for {spec}")
-        student.load_state_dict(earlier.state_dict())
+        start_from(load_policy(args.init), student)
     replay = ReplayBuffer(  # the labels are worked out once, so the teacher's own frames need no storing
         args.buffer_size,
         image_shape=(1, args.image_size, args.image_size, 3),

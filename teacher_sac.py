@@ -984,6 +984,10 @@ class Args(RunArgs):
     """departure: a small price on moving, so that the arm keeps still where Q does not care (paper: 0)"""
     random_actions: float = 0.1
     """departure: the share of random arm moves, from which it learns to recover as a student must (paper: 0)"""
+    margin_weight: float = 0.0
+    """not in the paper: at first, make the critics rank demonstrated actions above others; try 1"""
+    wobble: float = 0.0
+    """not in the paper: unseen errors in each move, as a share of the 3 cm step, for a sturdier grasp; try 0.3"""
 
     def check(self) -> None:
         require(self.fusion == "concat" or self.cams == 2, "--fusion cross-view needs --cams 2")
@@ -993,6 +997,7 @@ PAPER = {"episode_steps": 100, "lifted_steps": 100, "n_step": 1, "demo_share": 0
 PAPER |= {"bc_weight": 0.0, "action_cost": 0.0, "random_actions": 0.0}
 LIMITS = {"num_demos": (1, 10_000), "warmup_updates": (0, 10**6), "gamma": (0, 0.999), "n_step": (1, 100)}
 LIMITS |= {"demo_share": (0, 0.9), "bc_weight": (0, 100), "action_cost": (0, 100), "random_actions": (0, 1)}
+LIMITS |= {"margin_weight": (0, 100), "wobble": (0, 2)}
 TABLE_I: dict[tuple, dict] = {  # the paper's success rates, from the fixed view and from random ones
     (1, "concat", "fixed"): {"cube": (96.5, 2.0), "mug": (0.0, 0.0)},
     (2, "concat", "fixed"): {"cube": (98.6, 23.3), "mug": (99.3, 30.6)},
@@ -1094,6 +1099,7 @@ def store_takes(takes: list[Take], env: LiftEnv, replay: ReplayBuffer) -> None:
 # ---- Soft Actor-Critic -------------------------------------------------------------------------------------
 TAU = 0.02
 TARGET_ENTROPY = -1.0
+MARGIN = 0.03  # in Q, for each unit of squared distance from a demonstrated action
 
 
 class Critics(nn.Module):
@@ -1102,9 +1108,9 @@ class Critics(nn.Module):
         self.heads = nn.ModuleList(mlp(FEATURES + ACTION_SIZE, 128, 128, 1) for _ in range(2))
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
-        """(B, 2): two estimates of Q."""
-        inputs = torch.cat([features, action], 1)
-        return torch.cat([head(inputs) for head in self.heads], 1)
+        """(..., 2): two estimates of Q."""
+        inputs = torch.cat([features, action], -1)
+        return torch.cat([head(inputs) for head in self.heads], -1)
 
 
 class SAC(nn.Module):
@@ -1126,7 +1132,7 @@ class SAC(nn.Module):
         return raw.tanh(), (log_gaussian - log_slope).sum(1), mean.tanh()
 
     def critic_loss(self, batch: Batch, features: Tensor) -> tuple[Tensor, Tensor]:
-        """SAC Eq. 5, for each critic, and their mean values. The only loss that moves the encoder."""
+        """SAC Eq. 5, for each critic, and their mean values. Only the critics' losses move the encoder."""
         with torch.no_grad():
             next_features = self.policy.encoder(batch["next_images"], batch["next_joints"])
             next_action, next_log_prob, _ = self.sample_action(next_features)
@@ -1138,11 +1144,19 @@ class SAC(nn.Module):
         q = self.critics(features, batch["action"])
         return (q - target[:, None]).square().mean(0), q.mean(0)
 
+    def margin_loss(self, batch: Batch, features: Tensor) -> Tensor:
+        """As in DQfD (Hester et al.): redrawing one number of a demonstrated action should lower its Q."""
+        action = batch["action"].expand(ACTION_SIZE, -1, -1)  # (5, B, 5)
+        other = action.lerp(2 * torch.rand_like(action) - 1, torch.eye(ACTION_SIZE, device=action.device)[:, None])
+        excess = self.critics(features.expand(ACTION_SIZE, -1, -1), other) - self.critics(features, batch["action"])
+        shortfall = (excess + MARGIN * (other - action).square().sum(2, keepdim=True)).relu().mean(0).sum(1)
+        return (batch["guidance"] * shortfall).sum() / batch["demonstrated"].sum().clamp(min=1)
+
     def actor_loss(self, batch: Batch, features: Tensor) -> tuple[Tensor, Tensor]:
         """Eq. 1, as SAC Eq. 9, and the loss that tunes its temperature, SAC Eq. 18."""
         action, log_prob, mean_action = self.sample_action(features)
         loss = self.log_alpha.exp().detach() * log_prob - self.critics(features, action).mean(1)
-        loss += batch["bc_weight"] * (mean_action - batch["action"]).square().mean(1)
+        loss += self.args.bc_weight * batch["guidance"] * (mean_action - batch["action"]).square().mean(1)
         loss += self.args.action_cost * mean_action[:, :4].square().mean(1)
         return loss.mean(), -self.log_alpha * (log_prob.detach().mean() + TARGET_ENTROPY)
 
@@ -1150,7 +1164,8 @@ class SAC(nn.Module):
         features = self.policy.encoder(batch["images"], batch["joints"])
         critic_losses, values = self.critic_loss(batch, features)
         actor_loss, alpha_loss = self.actor_loss(batch, features.detach())
-        critic_losses.sum().backward()
+        margin_loss = self.margin_loss(batch, features) if self.args.margin_weight else features.new_zeros(())
+        (critic_losses.sum() + self.args.margin_weight * margin_loss).backward()
         (actor_loss + alpha_loss).backward(inputs=[*self.policy.actor.parameters(), self.log_alpha])
         optimizer.step()
         with torch.no_grad():
@@ -1158,16 +1173,36 @@ class SAC(nn.Module):
                 target.lerp_(weight, TAU)
             losses = {"qf1_values": values[0], "qf2_values": values[1], "qf_loss": critic_losses.mean()}
             losses |= {"qf1_loss": critic_losses[0], "qf2_loss": critic_losses[1], "actor_loss": actor_loss}
-            losses |= {"alpha": self.log_alpha.exp(), "alpha_loss": alpha_loss}
+            losses |= {"alpha": self.log_alpha.exp(), "alpha_loss": alpha_loss, "margin_loss": margin_loss}
             return {f"losses/{name}": value.detach() for name, value in losses.items()}
 
 
 # ---- Algorithm 1, lines 2-7 --------------------------------------------------------------------------------
 
 
+class TeacherEnv(LiftEnv):
+    """With --wobble, an arm on which only a grasp with room to spare pays."""
+
+    def __init__(self, args: Args, view: View) -> None:
+        super().__init__(args.task, args.cams, 84, view, args.episode_steps, args.lifted_steps)
+        self.wobble = args.wobble
+
+    def reset(self, **kwargs: Any) -> tuple[Observation, dict]:
+        self.fingers_open = True
+        return super().reset(**kwargs)
+
+    def move(self, pose: np.ndarray, open_fingers: bool) -> None:
+        if self.wobble:
+            if self.fingers_open and not open_fingers and self.np_random.random() < 0.5:
+                super().move(self.hand_pose(), open_fingers)  # the fingers close before the arm moves
+            pose = next_pose(pose, np.append(self.np_random.normal(0, self.wobble, 3), 0))
+        self.fingers_open = open_fingers
+        super().move(pose, open_fingers)
+
+
 def train(args: Args) -> None:
     view: View = "random" if args.random_view else "fixed"
-    make_env = functools.partial(LiftEnv, args.task, args.cams, 84, view, args.episode_steps, args.lifted_steps)
+    make_env = functools.partial(TeacherEnv, args, view)
     env = make_env()
     spec = PolicySpec("teacher", args.task, args.cams, args.width, joint_state=args.joint_state, fusion=args.fusion)
     policy = Policy(spec, reference_frame=torch.from_numpy(env.reset(seed=args.seed)[0]["images"]))
@@ -1189,8 +1224,8 @@ def train(args: Args) -> None:
         sizes = ((demos, from_demos), (replay, args.batch_size - from_demos))
         parts = [to_device(buffer.sample_transitions(size), run.device) for buffer, size in sizes if size]
         batch = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-        batch["bc_weight"] = torch.zeros_like(batch["reward"])
-        batch["bc_weight"][:from_demos] = args.bc_weight * max(0, 1 - 2 * run.progress)
+        batch["demonstrated"] = (torch.arange(args.batch_size, device=run.device) < from_demos).float()
+        batch["guidance"] = batch["demonstrated"] * max(0, 1 - 2 * run.progress)
         return batch
 
     about = f"{args.cams}-camera teacher for the {args.task}, from {len(takes)} demonstrations"

@@ -30,7 +30,8 @@ def make_sac(**flags):
     optimizer = teacher.Muon([weight for weight in sac.parameters() if weight.requires_grad])
     optimizer.learning_rate.fill_(1e-3)
     batch = {"images": frames(4, 1), "next_images": frames(4, 1), "joints": None, "next_joints": None}
-    batch |= {"action": torch.randn(4, 5).sign(), "bc_weight": torch.tensor([1.0, 1, 0, 0])}
+    batch |= {"action": torch.randn(4, 5).sign(), "demonstrated": torch.tensor([1.0, 1, 0, 0])}
+    batch["guidance"] = batch["demonstrated"]
     return sac, optimizer, batch | {"reward": torch.tensor([0.0, 100, 190, 0]), "discount": torch.rand(4)}
 
 
@@ -100,6 +101,33 @@ def test_the_critics_target(soft_target):
     target = torch.tensor([0, 0.1, 0.19, 0]) + batch["discount"] * (0.4 - 0.003 * 10 * soft_target)
     expected = torch.stack([(target**2).mean(), ((1 - target) ** 2).mean()])
     torch.testing.assert_close(sac.critic_loss(batch, None)[0], expected)
+
+
+@pytest.mark.parametrize(("steepness", "shortfall"), [(0.0, 0.03), (0.01, 0.02), (0.04, 0.0)])
+def test_the_margin_loss_is_what_q_lacks_of_a_peak_at_the_demonstrated_action(steepness, shortfall):
+    sac, demonstrated = make_sac()[0], (torch.arange(8000) < 4000).float()
+    batch = {"action": torch.ones(8000, 5), "demonstrated": demonstrated, "guidance": 0.5 * demonstrated}
+    sac.critics.forward = lambda _, action: (
+        -steepness * (action - 1).square().sum(-1, keepdim=True).repeat_interleave(2, -1)
+    )
+    expected = 0.5 * 2 * shortfall * 4 / 3  # the guidance; two critics; the mean of (u - 1)^2 over -1..1
+    assert sac.margin_loss(batch, torch.zeros(8000, 64)).item() == pytest.approx(expected, rel=0.03)
+
+
+def test_the_margin_loss_trains_the_encoder_through_the_critics():
+    sac, optimizer, batch = make_sac(margin_weight=1)
+    before, critic_loss = copy.deepcopy(sac), sac.critic_loss
+    sac.critic_loss = lambda *inputs: [0 * part for part in critic_loss(*inputs)]
+    sac.update(optimizer, batch)
+    assert moved(sac.policy.encoder, before.policy.encoder)[0] and moved(sac.critics, before.critics)[0]
+
+
+def test_a_student_that_gains_joint_angles_starts_with_its_old_actions():
+    earlier, later, images = make_policy().eval(), make_policy(joint_state=True).eval(), frames(3, 1).numpy()
+    student.start_from(earlier, later)
+    np.testing.assert_allclose(later.act(images, np.ones((3, 7))), earlier.act(images), atol=1e-5)
+    with pytest.raises(ValueError, match="joint_state=True"):
+        student.start_from(later, earlier)
 
 
 def test_saturated_actions_leave_everything_finite():

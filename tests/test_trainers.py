@@ -47,6 +47,7 @@ def test_a_default_run_fills_its_folder_and_a_copy_of_the_script_repeats_it(scri
     [
         (TEACHER, "--task mug --cams 2 --fusion cross-view", {"task": "mug", "cams": 2, "fusion": "cross-view"}),
         (TEACHER, "--cams 1 --random-view --paper", {"cams": 1}),
+        (TEACHER, "--cams 1 --wobble 0.3 --margin-weight 1", {"cams": 1}),
         (STUDENT, "--task mug --teacher-cams 2 --feat-loss sim --curriculum none", {"task": "mug", "cams": 1}),
         (STUDENT, "--teacher-cams 1 --feat-loss none --curriculum adaptive --image-size 128", {"image_size": 128}),
         (STUDENT, "--domain-rand --joint-state --image-size 64", {"joint_state": True}),
@@ -116,6 +117,27 @@ def test_track_logs_cleanrls_tags_and_mirrors_them(tmp_path):
     assert {"charts/SPS", "charts/episodic_return", "losses/qf1_loss", "losses/alpha"} <= set(events.Tags()["scalars"])
     (mirror,) = tmp_path.glob("**/offline-run-*/*.wandb")
     assert b"losses/qf1_loss" in mirror.read_bytes()
+
+
+@pytest.mark.parametrize("wobble", [0, 0.3])
+def test_wobble_is_the_spread_of_a_move_in_steps(wobble):
+    env, moves = teacher_sac.TeacherEnv(teacher_sac.Args(cams=1, wobble=wobble), "fixed"), []
+    for seed in range(60):
+        env.reset(seed=seed)
+        start = env.hand_pose()
+        env.step(np.array([0, 0, 0, 0, 1]))
+        moves.append((env.hand_pose() - start) / teacher_sac.ACTION_SCALE)
+    assert np.sqrt(np.square(moves).mean(0)) == pytest.approx([wobble] * 3 + [0], abs=0.06)
+
+
+def test_a_teachers_own_lifts_train_the_next_teacher(tmp_path):
+    record = ("tools/record_policy.py", "--takes", 2, "--out", tmp_path / "lifts.jsonl", "--checkpoint")
+    assert "not a teacher" in refusal(*record, "student-mug")
+    succeed(*record, "teacher-mug-2cam")
+    assert [max(take["rewards"]) for take in teacher_sac.read_takes(tmp_path / "lifts.jsonl", "mug")] == [100, 100]
+    assert "exists" in refusal(*record, "teacher-mug-2cam")
+    output = succeed(TEACHER, "--task", "mug", "--demos", tmp_path / "lifts.jsonl", "--run-dir", tmp_path / "run")
+    assert "from 2 demonstrations" in output
 
 
 def student_env(kind, **flags):
