@@ -14,6 +14,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from importlib.util import find_spec
 from pathlib import Path
@@ -30,15 +31,8 @@ from sweep_plan import INPUT_ERRORS, TRAINERS, Grid, Job, label, plan
 from teacher_sac import CORES, InputError, require
 
 
-@dataclass
-class Args:
-    trainer: tyro.conf.Positional[Literal["teacher", "student"]]
-    """teacher_sac.py or distill_student.py; it comes first, and its flags follow"""
-    out: Path = Path("runs/sweep")
-    """the folder for the runs, table.md and curves.png; sweeps in one folder share their runs"""
-    train_teachers: bool = False
-    """first train a teacher for each student's task, seed and --teacher-cams; set its flags as
-    --teachers.FLAG, such as --teachers.num-demos 10 50"""
+@dataclass(kw_only=True)
+class Resources:
     plan: bool = False
     """list the runs and the expected time, and run nothing"""
     cores: int = CORES
@@ -49,6 +43,22 @@ class Args:
     """submit each run to Slurm, through submitit"""
     slurm_options: tuple[str, ...] = ()
     """sbatch options, such as partition=gpu gres=gpu:1 time=120"""
+
+    def check(self) -> None:
+        require(self.cores > 0, "--cores must be at least 1")
+        require(self.slurm or not self.slurm_options, "--slurm-options needs --slurm")
+        require(all("=" in option for option in self.slurm_options), "--slurm-options takes NAME=VALUE")
+
+
+@dataclass
+class Args(Resources):
+    trainer: tyro.conf.Positional[Literal["teacher", "student"]]
+    """teacher_sac.py or distill_student.py; it comes first, and its flags follow"""
+    out: Path = Path("runs/sweep")
+    """the folder for the runs, table.md and curves.png; sweeps in one folder share their runs"""
+    train_teachers: bool = False
+    """first train a teacher for each student's task, seed and --teacher-cams; set its flags as
+    --teachers.FLAG, such as --teachers.num-demos 10 50"""
 
 
 def read_command_line(words: list[str]) -> tuple[Args, Grid]:
@@ -72,9 +82,7 @@ def read_command_line(words: list[str]) -> tuple[Args, Grid]:
         else:
             values = grid[name] = attached
     args = tyro.cli(Args, args=own, description=__doc__)
-    require(args.cores > 0, "--cores must be at least 1")
-    require(args.slurm or not args.slurm_options, "--slurm-options needs --slurm")
-    require(all("=" in option for option in args.slurm_options), "--slurm-options takes NAME=VALUE")
+    args.check()
     return args, grid
 
 
@@ -174,7 +182,7 @@ def last_words(job: Job) -> str:
     return lines[-1] if lines else "no output"
 
 
-def run_all(jobs: list[Job], machine: Local | Slurm) -> None:
+def run_all(jobs: list[Job], machine: Local | Slurm, on_finish: Callable[[Job], None] = lambda _: None) -> None:
     """Start each run once its teacher has finished and there is room. A failure stops only its students."""
     waiting = [job for job in jobs if not job.finished]
     running: list[Job] = []
@@ -183,12 +191,16 @@ def run_all(jobs: list[Job], machine: Local | Slurm) -> None:
         print(f"{time.strftime('%H:%M:%S')} {event:8} {job.folder}  {label(job, jobs)}{detail}", flush=True)
 
     try:
+        for job in jobs:
+            if job.finished:
+                on_finish(job)
         while waiting or running:
             for job in list(running):
                 if ending := machine.ending(job):
                     running.remove(job)
                     if job.finished:
                         tell("finished", job)
+                        on_finish(job)
                     else:
                         tell("FAILED", job, f"\n    {ending}; {job.log} ends: {last_words(job)}")
             for job in list(waiting):
@@ -208,7 +220,8 @@ def run_all(jobs: list[Job], machine: Local | Slurm) -> None:
         machine.stop()
 
 
-def sweep(jobs: list[Job], args: Args) -> None:
+def run(jobs: list[Job], args: Resources, on_finish: Callable[[Job], None] = lambda _: None) -> None:
+    """Show the plan and, unless that is all that was asked, carry it out."""
     machine: Local | Slurm
     if args.slurm:
         require(args.plan or find_spec("submitit"), "--slurm needs `pip install submitit`")
@@ -220,16 +233,29 @@ def sweep(jobs: list[Job], args: Args) -> None:
             shortage = f"a {job.role} needs {job.gigabytes:.1f} GB of the {machine.gigabytes:.1f} GB to spare"
             require(job.finished or machine.fits([job]), f"{shortage}; see --buffer-size and --memory-gb")
     show_plan(jobs, machine)
+    if not args.plan:
+        run_all(jobs, machine, on_finish)
+
+
+def exit_if_unfinished(jobs: list[Job]) -> None:
+    if missing := sum(not job.finished for job in jobs):
+        sys.exit(f"error: {missing} of {len(jobs)} runs have no result; repeat the command to retry them")
+
+
+def sweep(jobs: list[Job], args: Args) -> None:
+    run(jobs, args)
     if args.plan:
         return
-    run_all(jobs, machine)
-
     table = sweep_report.table(jobs)
     (args.out / "table.md").write_text(table, encoding="utf-8")
     sweep_report.plot(jobs).savefig(args.out / "curves.png", dpi=120)
     print("", table, args.out / "table.md", args.out / "curves.png", sep="\n")
-    if missing := sum(not job.finished for job in jobs):
-        sys.exit(f"error: {missing} of {len(jobs)} runs have no result; repeat the command to retry them")
+    exit_if_unfinished(jobs)
+
+
+def main() -> None:
+    args, grid = read_command_line(sys.argv[1:])
+    sweep(plan(args.trainer, grid, args.out, args.train_teachers), args)
 
 
 def interrupt(number: int, frame: object) -> None:
@@ -237,13 +263,16 @@ def interrupt(number: int, frame: object) -> None:
     sys.exit(128 + number)
 
 
-if __name__ == "__main__":
+def run_command(command: Callable[[], None]) -> None:
     signal.signal(signal.SIGINT, interrupt)
     signal.signal(signal.SIGTERM, interrupt)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # a closed terminal, unless under nohup
         signal.signal(signal.SIGHUP, interrupt)
     try:
-        args, grid = read_command_line(sys.argv[1:])
-        sweep(plan(args.trainer, grid, args.out, args.train_teachers), args)
+        command()
     except (*INPUT_ERRORS, OSError) as error:
         sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    run_command(main)

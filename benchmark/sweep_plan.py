@@ -28,6 +28,7 @@ TEACHERS = "teachers."  # the prefix of the flags that go to the students' teach
 
 Grid = dict[str, list[str]]  # {"seed": ["1", "2"]}
 Point = dict[str, str]  # {"seed": "1"}
+Curve = list[tuple[float, float]]  # (step, success rate) at each evaluation
 
 
 @dataclass
@@ -37,6 +38,7 @@ class Job:
     args: Any  # the trainer's own Args, defaults included
     folder: Path
     teacher: "Job | None" = None  # must finish first
+    name: str = ""  # shown in place of the flags that set it apart
 
     @property
     def finished(self) -> bool:
@@ -68,6 +70,9 @@ class Job:
     def metrics(self) -> Iterator[dict[str, float]]:
         with contextlib.suppress(FileNotFoundError, json.JSONDecodeError):  # a kill can cut the last row
             yield from map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
+
+    def curve(self) -> Curve:
+        return [(row["step"], row["eval/success_rate"]) for row in self.metrics() if "eval/success_rate" in row]
 
     def command(self) -> list[str]:
         """The shell chooses between starting and resuming, since Slurm reruns a pre-empted job as it was."""
@@ -164,4 +169,4 @@ def label(job: Job, jobs: list[Job]) -> str:
     """What sets a run apart from the others of its trainer, seeds aside."""
     peers = [other.point for other in jobs if other.role == job.role]
     varied = [name for name, value in job.point.items() if any(peer.get(name) != value for peer in peers)]
-    return ", ".join([job.role, *(f"{name} {job.point[name]}" for name in varied if name != "seed")])
+    return job.name or ", ".join([job.role, *(f"{name} {job.point[name]}" for name in varied if name != "seed")])
