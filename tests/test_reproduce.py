@@ -101,6 +101,12 @@ def test_the_docs_page_is_the_report_of_the_kept_results(tmp_path):
     assert (tmp_path / "results.md").read_bytes() == (ROOT / "docs/results.md").read_bytes()
 
 
+def test_the_kept_results_come_from_todays_defaults(units):
+    named = {name: job for unit in units for name, job in unit.items()}
+    files = list(ROOT.glob("benchmark/results/paper/*.json"))
+    assert files and all(reproduce.is_kept(file, named[file.stem]) for file in files)
+
+
 def test_a_unit_runs_once_and_its_results_outlive_its_folders(tmp_path):
     def run(*flags, teacher_flags=f"{TINY} --num-demos 1 --warmup-updates 1"):
         command = [sys.executable, reproduce.__file__, f"--teacher-flags={teacher_flags}", f"--student-flags={TINY}"]

@@ -57,6 +57,12 @@ def test_each_student_follows_its_own_teacher(tmp_path):
     assert plan("teacher --task mug --cams 2 --num-demos 7", tmp_path)[0].folder == jobs[0].folder
 
 
+def test_the_folders_of_a_released_sweep_keep_their_names(tmp_path):
+    names = [job.folder.name for job in plan("student --train-teachers --teachers.wobble 0 0.3", tmp_path)]
+    assert names[:2] == ["teacher-cube-seed1-bcc4d34f0a", "student-cube-seed1-939b1bcb0d"]  # as 0.1.0 named them
+    assert len(set(names)) == 4
+
+
 def test_a_folder_belongs_to_one_run(tmp_path, monkeypatch):
     def folder(line):
         return plan(line, tmp_path)[-1].folder
