@@ -1145,8 +1145,8 @@ class SAC(nn.Module):
         return (q - target[:, None]).square().mean(0), q.mean(0)
 
     def margin_loss(self, batch: Batch, features: Tensor) -> Tensor:
-        """As in DQfD (Hester et al.): redrawing one number of a demonstrated action should lower its Q."""
-        action = batch["action"].expand(ACTION_SIZE, -1, -1)  # (5, B, 5)
+        """Optional, from DQfD (Hester et al.): redrawing one number of a demonstrated action should lower its Q."""
+        action = batch["action"].expand(ACTION_SIZE, -1, -1)  # (5, B, 5); in `other`, copy i redraws number i
         other = action.lerp(2 * torch.rand_like(action) - 1, torch.eye(ACTION_SIZE, device=action.device)[:, None])
         excess = self.critics(features.expand(ACTION_SIZE, -1, -1), other) - self.critics(features, batch["action"])
         shortfall = (excess + MARGIN * (other - action).square().sum(2, keepdim=True)).relu().mean(0).sum(1)
@@ -1177,7 +1177,7 @@ class SAC(nn.Module):
             return {f"losses/{name}": value.detach() for name, value in losses.items()}
 
 
-# ---- Algorithm 1, lines 2-7 --------------------------------------------------------------------------------
+# ---- Beyond the paper: --wobble ----------------------------------------------------------------------------
 
 
 class TeacherEnv(LiftEnv):
@@ -1198,6 +1198,9 @@ class TeacherEnv(LiftEnv):
             pose = next_pose(pose, np.append(self.np_random.normal(0, self.wobble, 3), 0))
         self.fingers_open = open_fingers
         super().move(pose, open_fingers)
+
+
+# ---- Algorithm 1, lines 2-7 --------------------------------------------------------------------------------
 
 
 def train(args: Args) -> None:
@@ -1225,7 +1228,7 @@ def train(args: Args) -> None:
         parts = [to_device(buffer.sample_transitions(size), run.device) for buffer, size in sizes if size]
         batch = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         batch["demonstrated"] = (torch.arange(args.batch_size, device=run.device) < from_demos).float()
-        batch["guidance"] = batch["demonstrated"] * max(0, 1 - 2 * run.progress)
+        batch["guidance"] = batch["demonstrated"] * max(0, 1 - 2 * run.progress)  # it fades out by mid-run
         return batch
 
     about = f"{args.cams}-camera teacher for the {args.task}, from {len(takes)} demonstrations"
