@@ -622,7 +622,7 @@ def parse_flags(defaults: Flags, paper: dict[str, Any], limits: dict[str, Any]) 
         require(args.run_dir and saved_file.is_file(), "--resume needs --run-dir with the folder of an earlier run")
         saved = json.loads(saved_file.read_text())
         require(saved.keys() <= vars(args).keys(), f"{args.run_dir} holds a run of another script")
-        args = parse(default=replace(defaults, **saved))
+        args = parse(default=replace(defaults, **paper | saved))  # a departure that is newer than the run stays off
         free = ("run_dir", "resume", "num_envs", "threads", "cuda", "tensorboard", "track")
         for name, value in saved.items():
             require(name in free or value == getattr(args, name), f"the run to resume has {flag(name)} {value}")
@@ -640,6 +640,9 @@ def parse_flags(defaults: Flags, paper: dict[str, Any], limits: dict[str, Any]) 
     args.check()
     torch.manual_seed(args.seed)
     torch.set_num_threads(args.threads)
+    # Once glibc has freed a block this large, it stops handing each update's tensors back to the system, which
+    # costs a fifth of the update in page faults. See the dynamic M_MMAP_THRESHOLD in mallopt(3).
+    np.empty(31 << 20, np.uint8)
     return args
 
 
@@ -748,9 +751,17 @@ class Run:
     """All that surrounds the algorithm: the workers, the run folder, logs, evaluations, saves and resuming."""
 
     def __init__(
-        self, args: RunArgs, policy: Policy, model: nn.Module, replay: ReplayBuffer, view: View, about: str
+        self,
+        args: RunArgs,
+        policy: Policy,
+        model: nn.Module,
+        replay: ReplayBuffer,
+        view: View,
+        about: str,
+        teacher_checksum: float = 0,
     ) -> None:
         """`model` holds all that is trained, the policy included. The learning curve is measured from `view`."""
+        self.teacher_checksum = teacher_checksum
         self.args, self.policy, self.replay, self.view, self.about = args, policy, replay, view, about
         self.device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
         self.model = model.to(self.device)
@@ -776,6 +787,7 @@ class Run:
             self.restore()
         save_atomically(asdict(args), self.folder / "args.json")
         self.rng = np.random.default_rng([args.seed, self.step])
+        self.earlier_cpu_seconds = self.rows[-1].get("cpu_seconds", 0) if self.rows else 0
 
     def __enter__(self) -> Self:
         gigabytes = self.replay.nbytes / 1e9 + 0.7 + 0.03 * self.args.num_envs
@@ -818,7 +830,9 @@ class Run:
 
         def make_worker_env() -> LiftEnv:
             become_worker()
-            return make_env()
+            env = make_env()
+            env.set_wrapper_attr("process_time", time.process_time)  # for `log`
+            return env
 
         self.envs = gym.vector.AsyncVectorEnv([make_worker_env] * self.args.num_envs)
         return self.envs, self.envs.reset(seed=int(self.rng.integers(2**62)))[0]
@@ -872,7 +886,8 @@ class Run:
         if self.returns:
             row["charts/episodic_return"] = float(np.mean(self.returns))
             row["charts/success_rate"] = self.success_rate
-        self.rows.append({"step": self.step, "seconds": seconds, **row})
+        cpu_seconds = self.earlier_cpu_seconds + time.process_time() + sum(self.envs.call("process_time"))
+        self.rows.append({"step": self.step, "seconds": seconds, "cpu_seconds": cpu_seconds, **row})
         print(json.dumps(self.rows[-1]), file=self.log_file, flush=True)
         scores = [f", {old['eval/success_rate']:.0%} in trials" for old in self.rows if "eval/success_rate" in old]
         self.bar.set_postfix_str(f"success {self.success_rate:.0%} in training{''.join(scores[-1:])}")
@@ -897,6 +912,7 @@ class Run:
         counters = ("step", "updates", "episodes", "spread", "rows", "eval_seconds")
         state: dict[str, Any] = {"format_version": FORMAT_VERSION, "seconds": time.monotonic() - self.launched}
         state["counters"] = {name: getattr(self, name) for name in counters}
+        state["teacher_checksum"] = self.teacher_checksum
         state |= {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
         state["replay"] = {name: torch.from_numpy(array) for name, array in self.replay.state_dict().items()}
         self.save_policy()
@@ -910,6 +926,8 @@ class Run:
             self.replay.load_state_dict({name: tensor.numpy() for name, tensor in state["replay"].items()})
         except Exception as error:
             raise InputError(f"{self.folder / 'state.pt'} is damaged ({type(error).__name__})") from error
+        same_teacher = state.get("teacher_checksum", self.teacher_checksum) == self.teacher_checksum
+        require(same_teacher, "the teacher's weights have changed since this run began; put the earlier ones back")
         vars(self).update(state["counters"])
         self.launched -= state["seconds"]
 
@@ -964,7 +982,7 @@ class Args(RunArgs):
     """control steps, over all envs"""
     teacher_steps: int = 500
     """control steps in which the teacher drives, before the student first does"""
-    train_frequency: int = 4
+    train_frequency: int = 5
     """control steps for each update"""
     batch_size: int = 96
     """views in an update"""
@@ -978,6 +996,8 @@ class Args(RunArgs):
     """departure: cut most of them after this many lifted steps too (paper: 100)"""
     views: int = 8
     """departure: store each state from this many random cameras (paper: 1)"""
+    carry_share: float = 0.25
+    """departure: draw only this share of the views once the object is off the table (paper: 1)"""
     teacher_share: float = 0.2
     """departure: the share of later steps in which the teacher drives (paper: 0)"""
 
@@ -987,8 +1007,9 @@ class Args(RunArgs):
 
 
 PAPER = {"width": None, "episode_steps": 100, "lifted_steps": 100, "views": 1, "teacher_share": 0.0}
+PAPER |= {"carry_share": 1.0}
 LIMITS = {"feat_weight": (0, 1000), "image_size": (32, 256), "teacher_steps": (0, 10**9), "views": (1, 64)}
-LIMITS |= {"teacher_share": (0, 1)}
+LIMITS |= {"carry_share": (0.01, 1), "teacher_share": (0, 1)}
 TABLE_I = {  # the paper's success rates by the teacher's cameras, from the fixed view and from random ones
     1: {"cube": (93.0, 84.6)},
     2: {"cube": (96.6, 88.7), "mug": (89.6, 77.0)},
@@ -1006,6 +1027,7 @@ class StudentEnv(LiftEnv):
         self.args, self.spread = args, spread
         views = gym.spaces.Box(0, 255, (args.views, args.image_size, args.image_size, 3), np.uint8)
         self.observation_space["views"] = views
+        self.observation_space["drawn"] = gym.spaces.Discrete(args.views + 1)  # the views after these are blank
 
     def reset(self, **kwargs: Any) -> tuple[Observation, dict]:
         obs, info = super().reset(**kwargs)
@@ -1014,11 +1036,14 @@ class StudentEnv(LiftEnv):
         return obs, info
 
     def observe(self) -> Observation:
-        cameras = [Camera.random(self.np_random, self.spread) for _ in range(self.args.views)]
+        carrying = self.object_pose()[2] > REST_HEIGHT[self.task] + 0.03
+        drawn = math.ceil(self.args.views * (self.args.carry_share if carrying else 1))
+        cameras = [Camera.random(self.np_random, self.spread) for _ in range(drawn)]
         if self.steps == 0:  # Lines 14-15: the camera that it acts from moves only between episodes
             self.student_camera = cameras[0]
-        views = [self.student_view(camera) for camera in [self.student_camera, *cameras[1:]]]
-        return super().observe() | {"views": np.stack(views)}
+        views = np.zeros((self.args.views, self.args.image_size, self.args.image_size, 3), np.uint8)
+        views[:drawn] = [self.student_view(camera) for camera in [self.student_camera, *cameras[1:]]]
+        return super().observe() | {"views": views, "drawn": np.array(drawn)}
 
     def student_view(self, camera: Camera) -> np.ndarray:
         return self.photograph(camera.matrices(), self.args.image_size)
@@ -1196,7 +1221,8 @@ def train(args: Args) -> None:
         threads=args.threads,
     )
 
-    with Run(args, student, student, replay, "random", f"student of {teacher_name}") as run:
+    checksum = sum(weight.double().sum().item() for weight in teacher.parameters())
+    with Run(args, student, student, replay, "random", f"student of {teacher_name}", checksum) as run:
         teacher.to(run.device)
         update = graphed(functools.partial(distill, student, run.optimizer, args), run.device)
         run.spread = run.spread or next_spread(args, 0, 0)
@@ -1218,8 +1244,8 @@ def train(args: Args) -> None:
 
             # Line 13: store every view of each state, labelled by the teacher.
             labels = {"joints": obs["joints"], "teacher_action": teacher_action, "teacher_features": teacher_features}
-            views = np.concatenate(obs["views"])[:, None]  # (envs * views, 1, H, W, 3)
-            replay.add(views, **{name: label.repeat(args.views, 0) for name, label in labels.items()})
+            views = obs["views"][np.arange(args.views) < obs["drawn"][:, None], None]  # (all drawn, 1, H, W, 3)
+            replay.add(views, **{name: label.repeat(obs["drawn"], 0) for name, label in labels.items()})
 
             # Line 11: update the student.
             for _ in run.updates_until(run.step // args.train_frequency):

@@ -622,7 +622,7 @@ def parse_flags(defaults: Flags, paper: dict[str, Any], limits: dict[str, Any]) 
         require(args.run_dir and saved_file.is_file(), "--resume needs --run-dir with the folder of an earlier run")
         saved = json.loads(saved_file.read_text())
         require(saved.keys() <= vars(args).keys(), f"{args.run_dir} holds a run of another script")
-        args = parse(default=replace(defaults, **saved))
+        args = parse(default=replace(defaults, **paper | saved))  # a departure that is newer than the run stays off
         free = ("run_dir", "resume", "num_envs", "threads", "cuda", "tensorboard", "track")
         for name, value in saved.items():
             require(name in free or value == getattr(args, name), f"the run to resume has {flag(name)} {value}")
@@ -640,6 +640,9 @@ def parse_flags(defaults: Flags, paper: dict[str, Any], limits: dict[str, Any]) 
     args.check()
     torch.manual_seed(args.seed)
     torch.set_num_threads(args.threads)
+    # Once glibc has freed a block this large, it stops handing each update's tensors back to the system, which
+    # costs a fifth of the update in page faults. See the dynamic M_MMAP_THRESHOLD in mallopt(3).
+    np.empty(31 << 20, np.uint8)
     return args
 
 
@@ -748,9 +751,17 @@ class Run:
     """All that surrounds the algorithm: the workers, the run folder, logs, evaluations, saves and resuming."""
 
     def __init__(
-        self, args: RunArgs, policy: Policy, model: nn.Module, replay: ReplayBuffer, view: View, about: str
+        self,
+        args: RunArgs,
+        policy: Policy,
+        model: nn.Module,
+        replay: ReplayBuffer,
+        view: View,
+        about: str,
+        teacher_checksum: float = 0,
     ) -> None:
         """`model` holds all that is trained, the policy included. The learning curve is measured from `view`."""
+        self.teacher_checksum = teacher_checksum
         self.args, self.policy, self.replay, self.view, self.about = args, policy, replay, view, about
         self.device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
         self.model = model.to(self.device)
@@ -776,6 +787,7 @@ class Run:
             self.restore()
         save_atomically(asdict(args), self.folder / "args.json")
         self.rng = np.random.default_rng([args.seed, self.step])
+        self.earlier_cpu_seconds = self.rows[-1].get("cpu_seconds", 0) if self.rows else 0
 
     def __enter__(self) -> Self:
         gigabytes = self.replay.nbytes / 1e9 + 0.7 + 0.03 * self.args.num_envs
@@ -818,7 +830,9 @@ class Run:
 
         def make_worker_env() -> LiftEnv:
             become_worker()
-            return make_env()
+            env = make_env()
+            env.set_wrapper_attr("process_time", time.process_time)  # for `log`
+            return env
 
         self.envs = gym.vector.AsyncVectorEnv([make_worker_env] * self.args.num_envs)
         return self.envs, self.envs.reset(seed=int(self.rng.integers(2**62)))[0]
@@ -872,7 +886,8 @@ class Run:
         if self.returns:
             row["charts/episodic_return"] = float(np.mean(self.returns))
             row["charts/success_rate"] = self.success_rate
-        self.rows.append({"step": self.step, "seconds": seconds, **row})
+        cpu_seconds = self.earlier_cpu_seconds + time.process_time() + sum(self.envs.call("process_time"))
+        self.rows.append({"step": self.step, "seconds": seconds, "cpu_seconds": cpu_seconds, **row})
         print(json.dumps(self.rows[-1]), file=self.log_file, flush=True)
         scores = [f", {old['eval/success_rate']:.0%} in trials" for old in self.rows if "eval/success_rate" in old]
         self.bar.set_postfix_str(f"success {self.success_rate:.0%} in training{''.join(scores[-1:])}")
@@ -897,6 +912,7 @@ class Run:
         counters = ("step", "updates", "episodes", "spread", "rows", "eval_seconds")
         state: dict[str, Any] = {"format_version": FORMAT_VERSION, "seconds": time.monotonic() - self.launched}
         state["counters"] = {name: getattr(self, name) for name in counters}
+        state["teacher_checksum"] = self.teacher_checksum
         state |= {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
         state["replay"] = {name: torch.from_numpy(array) for name, array in self.replay.state_dict().items()}
         self.save_policy()
@@ -910,6 +926,8 @@ class Run:
             self.replay.load_state_dict({name: tensor.numpy() for name, tensor in state["replay"].items()})
         except Exception as error:
             raise InputError(f"{self.folder / 'state.pt'} is damaged ({type(error).__name__})") from error
+        same_teacher = state.get("teacher_checksum", self.teacher_checksum) == self.teacher_checksum
+        require(same_teacher, "the teacher's weights have changed since this run began; put the earlier ones back")
         vars(self).update(state["counters"])
         self.launched -= state["seconds"]
 

@@ -50,7 +50,7 @@ def read_run(file: Path) -> Run:
         run = json.loads(file.read_bytes())
     except ValueError:
         run = None
-    fields = {"hardware", "folder", "args", "scores", "training_seconds", "curve"}
+    fields = {"hardware", "folder", "args", "scores", "cpu_seconds", "curve"}
     require(isinstance(run, dict) and fields <= run.keys(), f"{file} is not a result file of reproduce.py")
     return run
 
@@ -157,13 +157,13 @@ def fails(results: Results, task: str, view: str, row: str) -> Finding:
 
 
 def adds_at_most(results: Results, task: str, cams: int, share: float) -> Finding:
-    """The time to train a teacher and then its student, against the same with one camera."""
+    """The CPU time to train a teacher and then its student, against the same with one camera."""
     groups = [results.seeds(task, f"{role}-{count}cam") for count in (cams, 1) for role in ("teacher", "student")]
-    if min(map(len, groups)) < SEEDS:
+    if any(sum(run["cpu_seconds"] is not None for run in runs) < SEEDS for runs in groups):
         return Finding(None, f"{task}, {cams} cameras")
     if len({run["hardware"] for runs in groups for run in runs}) > 1:
         return Finding(0, f"{task}, {cams} cameras: the runs were timed on different machines")
-    seconds = [statistics.mean(run["training_seconds"] for run in runs) for runs in groups]
+    seconds = [statistics.mean(run["cpu_seconds"] for run in runs) for runs in groups]
     added = sum(seconds[:2]) / sum(seconds[2:]) - 1
     return Finding(1 if added <= share else -1, f"{task}, {cams} cameras: {added:+.0%}")
 

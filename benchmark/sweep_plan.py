@@ -25,7 +25,8 @@ INPUT_ERRORS = (InputError, distill_student.InputError)  # each script has its o
 STEPS_PER_SECOND = {"teacher": 130, "student": 78}  # on 2 cores, with default flags
 TWO_CORES = {"threads": "1", "num-envs": "4"}  # left to itself, a trainer takes the whole machine
 TEACHERS = "teachers."  # the prefix of the flags that go to the students' teachers
-NEWER_FLAGS = ("margin_weight", "wobble")  # hashed only when on, so that the folders of earlier sweeps keep their names
+# Flags that are hashed only when they are not at these values, so that the folders of earlier sweeps keep their names.
+NEWER_FLAGS = {"margin_weight": 0, "wobble": 0, "carry_share": 1}
 
 Grid = dict[str, list[str]]  # {"seed": ["1", "2"]}
 Point = dict[str, str]  # {"seed": "1"}
@@ -126,7 +127,7 @@ def make_job(role: str, point: Point, out: Path, teacher: Job | None = None) -> 
     """The folder's name hashes all that shapes the run: flags, defaults, and what its input files hold."""
     args = parse(role, point)
     identity = asdict(args) | {"scene": SCENE_VERSION, "tensorboard": None, "track": None}
-    identity = {name: value for name, value in identity.items() if value or name not in NEWER_FLAGS}
+    identity = {name: value for name, value in identity.items() if (name, value) not in NEWER_FLAGS.items()}
     if teacher:
         identity |= {"teacher": teacher.folder.name, "teacher_cams": None}
     elif role == "student":

@@ -25,7 +25,7 @@ def write_run(folder, name, fixed=1.0, random=1.0, seconds=100):
     scores = {"fixed": fixed, "random": random}
     run = {"hardware": "a test", "folder": name, "args": {"task": name.split("-")[0], "total_timesteps": 9}}
     run["scores"] = {view: {"success_rate": r, "mean_return": 9000 * r, "episodes": 100} for view, r in scores.items()}
-    run |= {"training_seconds": seconds, "curve": [[4, 0], [9, random]]}
+    run |= {"cpu_seconds": seconds, "curve": [[4, 0], [9, random]]}
     (folder / f"{name}.json").write_text(json.dumps(run))
 
 

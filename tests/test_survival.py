@@ -1,8 +1,10 @@
 """Runs that are interrupted, killed, starved of disk, or that diverge."""
 
 import contextlib
+import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from fakes.commands import command, refusal, rows, run, succeed
+from fakes.commands import ROOT, checkpoint, command, refusal, rows, run, succeed
 
 TEACHER, STUDENT = "teacher_sac.py", "distill_student.py"
 LONG = ("--total-timesteps", 500, "--buffer-size", 2000, "--cams", 1)
@@ -54,6 +56,13 @@ def saved(folder):
     return torch.load(folder / "state.pt", weights_only=True)
 
 
+def as_release_0_1_0_saved_it(folder):
+    args, state = json.loads((folder / "args.json").read_text()), saved(folder)
+    del args["carry_share"], state["teacher_checksum"]
+    (folder / "args.json").write_text(json.dumps(args))
+    torch.save(state, folder / "state.pt")
+
+
 def assert_finished_cleanly(folder):
     steps = [row["step"] for row in rows(folder)]
     assert steps == sorted(set(steps)) and len(steps) == 100
@@ -64,11 +73,25 @@ def test_a_student_resumes_after_ctrl_c(tmp_path):
     code, errors = stop_midway(STUDENT, LONG[:4], tmp_path, interrupt)
     assert code == 130 and "--resume" in errors and "Traceback" not in errors
     before = rows(tmp_path)
+    as_release_0_1_0_saved_it(tmp_path)
     assert "holds a run" in refusal(STUDENT, "--run-dir", tmp_path)
     assert "--feat-loss mse" in refusal(STUDENT, *LONG[:4], "--run-dir", tmp_path, "--resume", "--feat-loss", "sim")
     subprocess.run([*command(STUDENT)[:2], "--resume", "--run-dir", tmp_path], check=True)  # with no other flag
     assert_finished_cleanly(tmp_path)
     assert rows(tmp_path)[: len(before)] == before
+    assert checkpoint(tmp_path)["args"]["carry_share"] == 1
+    cpu_seconds = [row["cpu_seconds"] for row in rows(tmp_path)]
+    assert cpu_seconds == sorted(cpu_seconds)
+
+
+def test_a_student_does_not_resume_from_another_teacher(tmp_path):
+    teacher, folder = shutil.copy(ROOT / "checkpoints/teacher-cube-1cam.pt", tmp_path / "teacher.pt"), tmp_path / "run"
+    flags = (*LONG[:4], "--teacher", teacher)
+    stop_midway(STUDENT, flags, folder, interrupt)
+    shutil.copy(ROOT / "checkpoints/teacher-cube-2cam.pt", teacher)
+    assert "teacher's weights have changed" in refusal(STUDENT, *flags, "--run-dir", folder, "--resume")
+    shutil.copy(ROOT / "checkpoints/teacher-cube-1cam.pt", teacher)
+    succeed(STUDENT, *flags, "--run-dir", folder, "--resume")
 
 
 def test_a_teacher_survives_sigterm_a_full_disk_and_kill_9_without_doubling_its_demonstrations(tmp_path):

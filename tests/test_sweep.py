@@ -58,7 +58,8 @@ def test_each_student_follows_its_own_teacher(tmp_path):
 
 
 def test_the_folders_of_a_released_sweep_keep_their_names(tmp_path):
-    names = [job.folder.name for job in plan("student --train-teachers --teachers.wobble 0 0.3", tmp_path)]
+    line = "student --train-teachers --train-frequency 4 --carry-share 1 --teachers.wobble 0 0.3"
+    names = [job.folder.name for job in plan(line, tmp_path)]
     assert names[:2] == ["teacher-cube-seed1-bcc4d34f0a", "student-cube-seed1-939b1bcb0d"]  # as 0.1.0 named them
     assert len(set(names)) == 4
 

@@ -31,7 +31,7 @@ def test_a_default_run_fills_its_folder_and_a_copy_of_the_script_repeats_it(scri
     result = json.loads((folder / "result.json").read_text())
     assert all({"success_rate", "mean_return", "episodes"} <= result[view].keys() for view in ("fixed", "random"))
     last = rows(folder)[-1]
-    assert last["step"] >= 60 and {"seconds", "eval/success_rate", "charts/SPS"} <= last.keys()
+    assert last["step"] >= 60 and {"seconds", "cpu_seconds", "eval/success_rate", "charts/SPS"} <= last.keys()
     assert Image.open(folder / "rollout.gif").n_frames > 1
     assert "finished run" in refusal(script, "--run-dir", folder)
 
@@ -156,13 +156,14 @@ def test_stored_views_carry_the_teachers_labels_for_their_own_state(tmp_path, mo
             super().add(images, **labels)
 
     monkeypatch.setattr(distill_student, "ReplayBuffer", Recording)
-    flags = {"total_timesteps": 60, "teacher_steps": 20, "episode_steps": 12, "num_envs": 2, "views": 3, "width": 8}
+    flags = {"total_timesteps": 60, "teacher_steps": 40, "episode_steps": 16, "num_envs": 2, "views": 3, "width": 8}
     distill_student.train(
         distill_student.Args(teacher_cams=1, run_dir=str(tmp_path), cuda=False, evals=0, eval_episodes=1, **flags)
     )
     added = {name: np.concatenate([row[name] for row in stored]) for name in stored[0]}
     action, features = load_policy("teacher-cube-1cam")(torch.from_numpy(added["images"]))
     assert len(np.unique(added["teacher_features"], axis=0)) > 50
+    assert len({len(row["images"]) for row in stored}) > 1  # some states were carried, and have fewer views
     np.testing.assert_allclose(added["teacher_action"], action, atol=1e-3)
     np.testing.assert_allclose(added["teacher_features"], features, atol=1e-3)
 
@@ -175,6 +176,16 @@ def test_the_student_acts_from_one_camera_an_episode():
     assert env.student_camera == camera
     env.reset()
     assert env.student_camera != camera
+
+
+def test_fewer_views_are_drawn_once_the_object_is_off_the_table():
+    env = student_env(distill_student.StudentEnv, views=6)
+    obs, drawn, reward = env.reset(seed=0)[0], [], 0
+    while not reward:
+        drawn.append(int(obs["drawn"]))
+        assert obs["views"].any(axis=(1, 2, 3)).tolist() == [index < drawn[-1] for index in range(6)]
+        obs, reward, *_ = env.step(teacher_sac.scripted_action(env))
+    assert drawn == sorted(drawn, reverse=True) and set(drawn) == {6, 2}
 
 
 def test_domain_randomisation_changes_the_students_frames_and_not_the_teachers():
