@@ -1006,10 +1006,9 @@ class Args(RunArgs):
         require(self.buffer_size >= least, f"--buffer-size must hold the {least} views of one step")
 
 
-PAPER = {"width": None, "episode_steps": 100, "lifted_steps": 100, "views": 1, "teacher_share": 0.0}
-PAPER |= {"carry_share": 1.0}
-LIMITS = {"feat_weight": (0, 1000), "image_size": (32, 256), "teacher_steps": (0, 10**9), "views": (1, 64)}
-LIMITS |= {"carry_share": (0.01, 1), "teacher_share": (0, 1)}
+PAPER = {"width": None, "episode_steps": 100, "lifted_steps": 100, "views": 1, "carry_share": 1.0, "teacher_share": 0.0}
+LIMITS = {"feat_weight": (0, 1000), "image_size": (32, 256), "teacher_steps": (0, 10**9), "carry_share": (0.01, 1)}
+LIMITS |= {"views": (1, 64), "teacher_share": (0, 1)}
 TABLE_I = {  # the paper's success rates by the teacher's cameras, from the fixed view and from random ones
     1: {"cube": (93.0, 84.6)},
     2: {"cube": (96.6, 88.7), "mug": (89.6, 77.0)},
@@ -1242,7 +1241,7 @@ def train(args: Args) -> None:
             teacher_drives = run.rng.random((args.num_envs, 1)) < teacher_share
             envs.step_async(np.where(teacher_drives, teacher_action, student_action))
 
-            # Line 13: store every view of each state, labelled by the teacher.
+            # Line 13: store the views of each state, labelled by the teacher.
             labels = {"joints": obs["joints"], "teacher_action": teacher_action, "teacher_features": teacher_features}
             views = obs["views"][np.arange(args.views) < obs["drawn"][:, None], None]  # (all drawn, 1, H, W, 3)
             replay.add(views, **{name: label.repeat(obs["drawn"], 0) for name, label in labels.items()})
