@@ -22,7 +22,7 @@ from teacher_sac import SCENE_VERSION, InputError, require
 
 TRAINERS: dict[str, Any] = {"teacher": teacher_sac, "student": distill_student}
 INPUT_ERRORS = (InputError, distill_student.InputError)  # each script has its own class
-STEPS_PER_SECOND = {"teacher": 130, "student": 78}  # on 2 cores, with default flags
+STEPS_PER_SECOND = {"teacher": 130, "student": 88}  # on 2 cores, with default flags
 TWO_CORES = {"threads": "1", "num-envs": "4"}  # left to itself, a trainer takes the whole machine
 TEACHERS = "teachers."  # the prefix of the flags that go to the students' teachers
 # Flags that are hashed only when they are not at these values, so that the folders of earlier sweeps keep their names.
