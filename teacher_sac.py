@@ -787,7 +787,7 @@ class Run:
             self.restore()
         save_atomically(asdict(args), self.folder / "args.json")
         self.rng = np.random.default_rng([args.seed, self.step])
-        self.earlier_cpu_seconds = self.rows[-1].get("cpu_seconds", 0) if self.rows else 0
+        self.earlier_cpu_seconds = max((row.get("cpu_seconds", 0) for row in self.rows), default=0)
 
     def __enter__(self) -> Self:
         gigabytes = self.replay.nbytes / 1e9 + 0.7 + 0.03 * self.args.num_envs
@@ -886,8 +886,9 @@ class Run:
         if self.returns:
             row["charts/episodic_return"] = float(np.mean(self.returns))
             row["charts/success_rate"] = self.success_rate
-        cpu_seconds = self.earlier_cpu_seconds + time.process_time() + sum(self.envs.call("process_time"))
-        self.rows.append({"step": self.step, "seconds": seconds, "cpu_seconds": cpu_seconds, **row})
+        self.rows.append({"step": self.step, "seconds": seconds, **row})  # first, as SIGTERM may have ended the workers
+        in_workers = sum(self.envs.call("process_time"))
+        self.rows[-1]["cpu_seconds"] = self.earlier_cpu_seconds + time.process_time() + in_workers
         print(json.dumps(self.rows[-1]), file=self.log_file, flush=True)
         scores = [f", {old['eval/success_rate']:.0%} in trials" for old in self.rows if "eval/success_rate" in old]
         self.bar.set_postfix_str(f"success {self.success_rate:.0%} in training{''.join(scores[-1:])}")

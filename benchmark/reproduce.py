@@ -98,7 +98,7 @@ def keep(file: Path, job: Job) -> None:
         "folder": job.folder.name,
         "args": asdict(job.args),
         "scores": json.loads((job.folder / "result.json").read_text()),
-        "cpu_seconds": last.get("cpu_seconds"),  # runs of version 0.1.0 did not log it
+        "cpu_seconds": last.get("cpu_seconds"),  # version 0.1.0 did not log it
         "curve": job.curve(),
     }
     if file.stem in MAPPED:
