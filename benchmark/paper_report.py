@@ -8,7 +8,7 @@ import math
 import statistics
 import sys
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import combinations, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -45,20 +45,25 @@ DEPARTURES |= {"student-3cam": "student", "student-paper": "student, both --pape
 FAILS = 0.1  # a policy that lifts less often than this has not learned the task
 
 
+def is_timing(name: str) -> bool:
+    return name.endswith("-camera-cost")
+
+
 def read_run(file: Path) -> Run:
     try:
         run = json.loads(file.read_bytes())
     except ValueError:
         run = None
-    fields = {"hardware", "folder", "args", "scores", "cpu_seconds", "curve"}
+    fields = {"hardware", "folder"} | ({"seconds"} if is_timing(file.stem) else {"args", "scores", "curve"})
     require(isinstance(run, dict) and fields <= run.keys(), f"{file} is not a result file of reproduce.py")
     return run
 
 
 class Results:
     def __init__(self, folder: Path) -> None:
-        self.runs = {file.stem: read_run(file) for file in sorted(folder.glob("*.json"))}
-        require(self.runs, f"{folder} holds no result files; benchmark/reproduce.py writes them")
+        self.files = {file.stem: read_run(file) for file in sorted(folder.glob("*.json"))}
+        require(self.files, f"{folder} holds no result files; benchmark/reproduce.py writes them")
+        self.runs = {name: run for name, run in self.files.items() if not is_timing(name)}
 
     def seeds(self, task: str, row: str, count: int = SEEDS) -> list[Run]:
         names = (f"{task}-{row}-seed{seed}" for seed in range(1, count + 1))
@@ -158,14 +163,12 @@ def fails(results: Results, task: str, view: str, row: str) -> Finding:
 
 def adds_at_most(results: Results, task: str, cams: int, share: float) -> Finding:
     """The CPU time to train a teacher and then its student, against the same with one camera."""
-    groups = [results.seeds(task, f"{role}-{count}cam") for count in (cams, 1) for role in ("teacher", "student")]
-    if any(sum(run["cpu_seconds"] is not None for run in runs) < SEEDS for runs in groups):
+    if not (timing := results.files.get(f"{task}-camera-cost")):
         return Finding(None, f"{task}, {cams} cameras")
-    if len({run["hardware"] for runs in groups for run in runs}) > 1:
-        return Finding(0, f"{task}, {cams} cameras: the runs were timed on different machines")
-    seconds = [statistics.mean(run["cpu_seconds"] for run in runs) for runs in groups]
-    added = sum(seconds[:2]) / sum(seconds[2:]) - 1
-    return Finding(1 if added <= share else -1, f"{task}, {cams} cameras: {added:+.0%}")
+    teacher, student = (timing["seconds"][role] for role in ("teacher", "student"))
+    added = (teacher[cams - 1] + student[cams - 1]) / (teacher[0] + student[0]) - 1
+    parts = f"teacher {teacher[cams - 1] / teacher[0] - 1:+.0%}, student {student[cams - 1] / student[0] - 1:+.0%}"
+    return Finding(1 if added <= share else -1, f"{task}, {cams} cameras: {added:+.0%} ({parts})")
 
 
 def claims(results: Results) -> dict[str, list[Finding]]:
@@ -173,14 +176,14 @@ def claims(results: Results) -> dict[str, list[Finding]]:
         return [beats(results, task, view, *pair) for task in TASKS for pair in pairs]
 
     teachers, students = ([f"{role}-{cams}cam" for cams in (3, 2, 1)] for role in ("teacher", "student"))
-    rivals = [*zip(students, teachers, strict=True), ("student-2cam", "teacher-cross-view")]
+    rivals = [*zip(students, teachers, strict=True), *((student, "teacher-cross-view") for student in students)]
     return {
         "More cameras make a better teacher": [
             finding for view in VIEWS for finding in on_both(view, *pairwise(teachers))
         ],
         "One camera cannot learn the mug": [fails(results, "mug", "fixed", "teacher-1cam")],
         "From random views, students beat their teachers and cross-view attention": on_both("random", *rivals),
-        "A better teacher makes a better student": on_both("random", *pairwise(students)),
+        "A better teacher makes a better student": on_both("random", *combinations(students, 2)),
         "`mse` beats `sim`": [beats(results, "cube", "random", "student-3cam", "student-feat-sim")],
         "Camera randomisation alone fails": [fails(results, task, "random", "teacher-random-camera") for task in TASKS],
         "A second and a third teacher camera add only 9% and 16% to the total training time": [
@@ -224,7 +227,7 @@ def write_page(results: Results, page: Path) -> None:
     text = Path(__file__).with_name("paper_report.md").read_text(encoding="utf-8")
     text = text.format(
         runs=len(results.runs),
-        hardware="; ".join(sorted({run["hardware"] for run in results.runs.values()})),
+        hardware="; ".join(sorted({run["hardware"] for run in results.files.values()})),
         budgets=", ".join(f"{task} {role}s {steps:,}" for task, role, steps in sorted(sizes)),
         trials=" or ".join(map(str, sorted(trials))),
         fails=f"{FAILS:.0%}",

@@ -12,6 +12,7 @@ import sys
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import camera_cost
 import measure
 import paper_report
 import sweep
@@ -63,7 +64,7 @@ def experiments(args: Args) -> list[dict[str, Job]]:
     units = []
     for kind, point in TEACHERS.items():
         for seed in SEEDS:
-            for task in ("cube", "mug"):
+            for task in paper_report.TASKS:
                 students: dict[str, Point] = {kind: {}} if kind.endswith("cam") else {}
                 if (task, kind) == ("cube", "3cam"):
                     students |= {f"feat-{loss}": {"feat-loss": loss} for loss in ("sim", "none")}
@@ -71,6 +72,11 @@ def experiments(args: Args) -> list[dict[str, Job]]:
                     students |= {f"curriculum-{name}": {"curriculum": name} for name in ("adaptive", "none")}
                 units.append(unit(task, seed, kind, point, students))
     return [*units, unit("cube", 1, "paper", {"paper": "true"}, {"paper": {"paper": "true"}})]
+
+
+def timings(named: dict[str, Job]) -> dict[str, Job]:
+    """Each task's timing, and the run whose folder's name hashes the same teacher's and student's flags."""
+    return {f"{task}-camera-cost": named[f"{task}-student-3cam-seed1"] for task in paper_report.TASKS}
 
 
 def read_flags(line: str) -> Point:
@@ -93,12 +99,10 @@ def is_kept(file: Path, job: Job) -> bool:
 
 def keep(file: Path, job: Job) -> None:
     """All that the report needs of a finished run."""
-    *_, last = job.metrics()
     record = {
         "folder": job.folder.name,
         "args": asdict(job.args),
         "scores": json.loads((job.folder / "result.json").read_text()),
-        "cpu_seconds": last.get("cpu_seconds"),  # version 0.1.0 did not log it
         "curve": job.curve(),
     }
     if file.stem in MAPPED:
@@ -107,6 +111,12 @@ def keep(file: Path, job: Job) -> None:
         record["view_map"] = evaluate.view_map(options)
         record["view_map"]["maps"] = {file.stem: record["view_map"]["maps"][str(job.folder)]}
     measure.write_result(record, file)
+
+
+def time_cameras(task: str, args: Args, recipe: Job, file: Path) -> None:
+    flags = {"teacher": read_flags(args.teacher_flags), "student": read_flags(args.student_flags)}
+    seconds = {role: camera_cost.whole_run_seconds(role, flags[role] | {"task": task}) for role in flags}
+    measure.write_result({"folder": recipe.folder.name, "seconds": seconds}, file)
 
 
 def main() -> None:
@@ -118,18 +128,23 @@ def main() -> None:
     except re.error as error:
         sys.exit(f"error: --only is not a regular expression: {error}")
     named = {name: job for unit in experiments(args) for name, job in unit.items()}
-    require(any(map(wanted.search, named)), f"no run's name matches {args.only}; see --plan")
-    files = {job.folder: results / f"{name}.json" for name, job in named.items()}
-    missing = [job for name, job in named.items() if not is_kept(files[job.folder], job) and wanted.search(name)]
+    recipes = named | timings(named)
+    require(any(map(wanted.search, recipes)), f"no run's name matches {args.only}; see --plan")
+    left = [name for name, job in recipes.items() if not is_kept(results / f"{name}.json", job) and wanted.search(name)]
+    missing, untimed = [named[name] for name in left if name in named], [name for name in left if name not in named]
     # A kept result holds no weights, so a teacher whose folder is gone is trained again for its students.
     needed = {other.folder for job in missing for other in (job, job.teacher) if other}
     jobs = [replace(job, name=name) for name, job in named.items() if job.folder in needed]
 
     def keep_if_new(job: Job) -> None:
-        if not files[job.folder].exists():
-            keep(files[job.folder], job)
+        if not (file := results / f"{job.name}.json").exists():
+            keep(file, job)
 
     sweep.run(jobs, args, keep_if_new)
+    for name in untimed:
+        print(f"then {name}: six short runs on this machine, to time each camera", flush=True)
+        if not args.plan:
+            time_cameras(name.split("-")[0], args, recipes[name], results / f"{name}.json")
     if not args.plan:
         if any(results.glob("*.json")):
             paper_report.main(results, args.page or args.out / "results.md")

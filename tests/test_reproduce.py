@@ -21,17 +21,17 @@ def units():
     return reproduce.experiments(reproduce.Args())
 
 
-def write_run(folder, name, fixed=1.0, random=1.0, seconds=100):
+def write_run(folder, name, fixed=1.0, random=1.0):
     scores = {"fixed": fixed, "random": random}
     run = {"hardware": "a test", "folder": name, "args": {"task": name.split("-")[0], "total_timesteps": 9}}
     run["scores"] = {view: {"success_rate": r, "mean_return": 9000 * r, "episodes": 100} for view, r in scores.items()}
-    run |= {"cpu_seconds": seconds, "curve": [[4, 0], [9, random]]}
+    run["curve"] = [[4, 0], [9, random]]
     (folder / f"{name}.json").write_text(json.dumps(run))
 
 
-def write_row(folder, row, rates, **options):
+def write_row(folder, row, rates):
     for seed, rate in enumerate(rates, 1):
-        write_run(folder, f"{row}-seed{seed}", rate, rate, **options)
+        write_run(folder, f"{row}-seed{seed}", rate, rate)
 
 
 def test_every_cell_of_the_report_has_its_runs_at_one_budget(units):
@@ -85,14 +85,16 @@ def test_the_page_puts_each_figure_in_its_cell(units, tmp_path):
         write_run(tmp_path, name)
     write_row(tmp_path, "mug-teacher-1cam", (0.5, 0.6, 0.7))
     write_row(tmp_path, "cube-teacher-random-camera", (0, 0, 0.03))
-    write_row(tmp_path, "mug-teacher-3cam", (1, 1, 1), seconds=150)
+    timing = {"hardware": "a test", "folder": "", "seconds": {"teacher": [100, 110, 150], "student": [300, 300, 330]}}
+    (tmp_path / "mug-camera-cost.json").write_text(json.dumps(timing))
     paper_report.main(tmp_path, tmp_path / "page/results.md")
     page = re.sub(" +", " ", (tmp_path / "page/results.md").read_text(encoding="utf-8"))
     ours = "60.0 ± 10.0 (5400 ± 900)"
     assert f"| teacher, 1 camera | 3 of 3 | {ours} | 0.0 (0) | {ours} | 0.0 (0) |" in page
     assert "| 91.6 (7567) | 100.0 ± 0.0 (9000 ± 0) | 81.7 (6334) |" in page
     assert "cannot learn the mug**: does not hold" in page and "alone fails**: holds in part" in page
-    assert "mug, 3 cameras: +25%: disagrees" in page and "mug, 2 cameras: +0%: agrees" in page
+    assert "mug, 3 cameras: +20% (teacher +50%, student +10%): disagrees" in page
+    assert "(teacher +10%, student +0%): agrees" in page and "**58 of the 58 runs" in page
     assert all((tmp_path / "page" / link).is_file() for link in re.findall(r"\]\((images/.*)\)", page))
 
 
@@ -103,6 +105,7 @@ def test_the_docs_page_is_the_report_of_the_kept_results(tmp_path):
 
 def test_the_kept_results_come_from_todays_defaults(units):
     named = {name: job for unit in units for name, job in unit.items()}
+    named |= reproduce.timings(named)
     files = list(ROOT.glob("benchmark/results/paper/*.json"))
     assert files and all(reproduce.is_kept(file, named[file.stem]) for file in files)
 
@@ -122,3 +125,14 @@ def test_a_unit_runs_once_and_its_results_outlive_its_folders(tmp_path):
     assert run().returncode == 0 and not (tmp_path / "runs").exists()
     other = run(teacher_flags=TINY)
     assert other.returncode == 1 and "other flags or defaults" in other.stderr
+
+
+def test_the_cameras_are_timed_side_by_side_and_once(tmp_path):
+    command = [sys.executable, reproduce.__file__, "--only", "cube-camera-cost", f"--student-flags={TINY}"]
+    command += [f"--teacher-flags={TINY} --num-demos 1 --warmup-updates 1"]
+    first, second = (subprocess.run(command, cwd=tmp_path, capture_output=True, text=True) for _ in range(2))
+    assert first.returncode == second.returncode == 0, first.stdout + first.stderr
+    assert re.findall("starting|finished", first.stdout) == (["starting"] * 3 + ["finished"] * 3) * 2
+    assert "starting" not in second.stdout
+    page = (tmp_path / "runs/paper/results.md").read_text(encoding="utf-8")
+    assert re.search(r"cube, 3 cameras: [+-]\d+%", page) and "mug, 3 cameras" not in page
