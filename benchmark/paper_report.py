@@ -141,7 +141,9 @@ class Finding:
 
 def beats(results: Results, task: str, view: str, better: str, worse: str) -> Finding:
     """A lead counts once it passes two standard errors, of the seeds or of the trials, whichever is larger."""
-    titles = {row: title for row, (title, *_) in ROWS.items()} | {"student-feat-sim": "`sim`"}
+    titles = {row: title for row, (title, *_) in ROWS.items()}
+    if worse in FEATURE_LOSSES:
+        titles = {row: f"`{loss}`" for row, loss in FEATURE_LOSSES.items()}
     sides = [results.rates(task, row, view) for row in (better, worse)]
     figures = [f"{statistics.mean(rates):.1%}" if rates else "not run" for rates in sides]
     evidence = f"{task}, {view} view: {titles[better]} {figures[0]}, against {titles[worse]} {figures[1]}"
