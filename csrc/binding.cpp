@@ -93,12 +93,12 @@ public:
         ring_.add(rows);
     }
 
-    py::dict sample(int64_t count) {
+    py::dict sample(int64_t count, int64_t consecutive) {
         py::dict result;
         const Batch batch = new_batch(count, "", result);
         {
             const py::gil_scoped_release unlocked;
-            ring_.sample(count, batch);
+            ring_.sample(count, consecutive, batch);
         }
         return result;
     }
@@ -220,8 +220,8 @@ PYBIND11_MODULE(replay, module) {
         .def("add", &ReplayBuffer::add, "images"_a, py::kw_only(), "reward"_a = py::none(),
              "final"_a = py::none(), "terminal"_a = py::none(),
              "Store one row for each env; row i follows row i of the previous call.")
-        .def("sample", &ReplayBuffer::sample, "batch_size"_a,
-             "Augmented images and fields of uniformly drawn rows.")
+        .def("sample", &ReplayBuffer::sample, "batch_size"_a, py::kw_only(), "consecutive"_a = 1,
+             "Augmented images and fields of uniformly drawn rows, in runs of `consecutive`.")
         .def("sample_transitions", &ReplayBuffer::sample_transitions, "batch_size"_a,
              "Uniformly drawn n-step transitions, with their return and discount.")
         .def("state_dict", &ReplayBuffer::state_dict,

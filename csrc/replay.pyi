@@ -58,10 +58,13 @@ class ReplayBuffer:
         Row i follows row i of the previous call. A change of N cuts all open episodes short.
         """
 
-    def sample(self, batch_size: int) -> dict[str, NDArray[Any]]:
+    def sample(self, batch_size: int, *, consecutive: int = 1) -> dict[str, NDArray[Any]]:
         """Draw B rows uniformly, with replacement.
 
         "images" is uint8 (B, cameras, H, W, 3), augmented, and each field is float32 (B, width).
+
+        With `consecutive` = k, rows 0, k, 2k, ... of the batch are drawn, and each is followed by the rows that
+        were stored right after it. The oldest row follows the newest, and the last run is cut to fit B.
         """
 
     def sample_transitions(self, batch_size: int) -> dict[str, NDArray[Any]]:

@@ -116,12 +116,19 @@ void Ring::gather(int64_t slot, const Batch& batch, int64_t index, std::vector<I
     }
 }
 
-void Ring::sample(int64_t count, const Batch& batch) {
+void Ring::sample(int64_t count, int64_t consecutive, const Batch& batch) {
+    require_positive(consecutive, "consecutive");
     const std::lock_guard lock(mutex_);
     if (size_ == 0) throw std::invalid_argument("cannot sample from an empty buffer");
     std::vector<ImageJob> jobs;
     jobs.reserve(count * settings_.cameras);
-    for (int64_t i = 0; i < count; ++i) gather(random_.below(size_), batch, i, jobs);
+    int64_t slot = 0;
+    for (int64_t i = 0; i < count; ++i) {
+        // The oldest row lies right after the newest, so a run wraps around and no row is favoured.
+        const bool starts_run = i % consecutive == 0;
+        slot = starts_run ? random_.below(size_) : (slot + 1) % size_;
+        gather(slot, batch, i, jobs);
+    }
     augmenter_.run(jobs, settings_.threads);
 }
 

@@ -55,7 +55,8 @@ public:
 
     // Row i follows row i of the previous call, unless that one was final or the count has changed.
     void add(const Rows& rows);
-    void sample(int64_t count, const Batch& batch);
+    // Draws runs of `consecutive` rows, in the order in which they were stored.
+    void sample(int64_t count, int64_t consecutive, const Batch& batch);
     void sample_transitions(int64_t count, const Batch& first, const Batch& last, float* reward,
                             float* discount);
 

@@ -1,6 +1,7 @@
 """`viewdistill.replay.ReplayBuffer` against a list-based model, and the known mistakes of replay buffers."""
 
 import gc
+import math
 import multiprocessing
 import os
 import sys
@@ -193,6 +194,40 @@ def test_sampling_is_uniform(method, choices):
     assert np.abs(counts - 1000).max() < 130  # the standard deviation is 30
 
 
+@pytest.mark.parametrize("added", [1, 7, 10, 14])
+@pytest.mark.parametrize(("batch_size", "consecutive"), [(12, 3), (13, 4), (5, 2**62), (60, 25)])
+def test_consecutive_rows_follow_a_drawn_one_in_the_order_of_storage(added, batch_size, consecutive):
+    buffer, twin = make(10), make(10)
+    for row in range(added):
+        add(buffer, row)
+        add(twin, row)
+    stored = list(range(added))[-10:]
+    starts = ids_of(twin.sample(math.ceil(batch_size / consecutive)))
+    expected = []
+    for i in range(batch_size):
+        run, offset = divmod(i, consecutive)
+        expected.append(stored[(stored.index(starts[run]) + offset) % len(stored)])
+    assert ids_of(buffer.sample(batch_size, consecutive=consecutive)) == expected
+
+
+def test_consecutive_sampling_is_uniform():
+    buffer = make(10)
+    play(buffer, range(14))
+    ids, counts = np.unique(ids_of(buffer.sample(10_000, consecutive=4)), return_counts=True)
+    assert ids.tolist() == list(range(4, 14))
+    assert np.abs(counts - 1000).max() < 130
+
+
+def test_each_consecutive_row_gets_its_own_draw_of_the_augmentation():
+    buffer, frames = noisy(seed=7)
+    batch, random = buffer.sample(20, consecutive=3), augment_model.splitmix64(7)
+    for i in range(20):
+        if i % 3 == 0:
+            next(random)  # this draw chose the run
+        expected = augment_model.augment(frames[int(batch["id"][i, 0])], random, 3, 0.4)
+        assert np.abs(batch["images"][i] - expected).max() <= augment_model.TOLERANCE
+
+
 # ---- Batches ----
 
 
@@ -349,6 +384,8 @@ def test_missing_fields_and_bad_sizes_are_named():
         add(buffer, [1, 2, 3])
     with pytest.raises(ValueError, match="batch_size"):
         buffer.sample(0)
+    with pytest.raises(ValueError, match="consecutive must be at least 1, got 0"):
+        buffer.sample(1, consecutive=0)
     with pytest.raises(MemoryError, match="batch needs"):
         buffer.sample(2**62)
 
