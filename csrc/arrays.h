@@ -45,19 +45,27 @@ Array<T> checked(py::handle value, const std::string& name, const Shape& expecte
         matches = expected[i] == ANY || expected[i] == shape[i];
     if (!matches)
         throw py::value_error(name + " must have shape " + describe(expected) + ", got " + describe(shape));
+    require_memory(static_cast<double>(array.size()) * sizeof(T), name);  // a broadcast view may be vast
     return Array<T>(array);
 }
 
 // An uninitialised image array. Its pages are recycled only when the last array or tensor on them is gone.
+// The caller has checked that it fits in memory.
 inline Array<uint8_t> new_images(const Shape& shape) {
-    double bytes = 1;
-    for (const py::ssize_t size : shape) bytes *= static_cast<double>(size);
-    require_memory(bytes, "this batch");
-    auto pages = take_batch_pages(static_cast<size_t>(bytes));
+    size_t bytes = 1;
+    for (const py::ssize_t size : shape) bytes *= size;
+    auto pages = take_batch_pages(bytes);
     const py::capsule owner(pages.get(), [](void* dropped) {
         recycle_batch_pages(std::unique_ptr<Pages>(static_cast<Pages*>(dropped)));
     });
     return Array<uint8_t>(shape, pages.release()->as<uint8_t>(), owner);
+}
+
+// An array on `pages`, which shares in owning them.
+inline Array<uint8_t> view_of(const std::shared_ptr<Pages>& pages, const Shape& shape) {
+    using Share = std::shared_ptr<Pages>;
+    const py::capsule owner(new Share(pages), [](void* dropped) { delete static_cast<Share*>(dropped); });
+    return Array<uint8_t>(shape, pages->as<uint8_t>(), owner);
 }
 
 }  // namespace viewdistill

@@ -11,6 +11,8 @@
 namespace viewdistill {
 namespace {
 
+constexpr int64_t MAX_THREADS = 64;  // a larger request could use up the system's threads
+
 // Brightness scales away from black, contrast from the image's mean grey, and saturation from the pixel's
 // own grey. Applied in that order, the three fold into one affine map.
 ColourMap fold(const Draw& draw, double mean_grey) {
@@ -81,7 +83,7 @@ void Augmenter::run_one(const ImageJob& job, const uint8_t* next_source) const {
 
 void Augmenter::run(const std::vector<ImageJob>& jobs, int64_t threads) const {
     const auto count = static_cast<int64_t>(jobs.size());
-    const int64_t shares = std::max<int64_t>(1, std::min(threads, count));
+    const int64_t shares = std::max<int64_t>(1, std::min({threads, count, MAX_THREADS}));
     const auto run_share = [&](int64_t share) {
         for (int64_t i = count * share / shares; i < count * (share + 1) / shares; ++i)
             run_one(jobs[i], jobs[std::min(i + 1, count - 1)].source);

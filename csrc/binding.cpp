@@ -4,12 +4,24 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <cmath>
 #include <map>
 #include <set>
 
 #include "arrays.h"
 #include "colour.h"
+#include "guards.h"
 #include "ring.h"
+
+namespace viewdistill {
+namespace {
+class ReplayBuffer;
+}
+}  // namespace viewdistill
+
+template <>
+class pybind11::detail::type_caster<viewdistill::ReplayBuffer>
+    : public viewdistill::InitialisedCaster<viewdistill::ReplayBuffer> {};
 
 namespace viewdistill {
 namespace {
@@ -22,13 +34,15 @@ Array<uint8_t> augment(const py::object& input, int64_t pad, double jitter, uint
     const int64_t count = images.shape(0), height = images.shape(1), width = images.shape(2);
     if (height == 0 || width == 0) throw py::value_error("images must have a height and width of at least 1");
     const Augmenter augmenter(height, width, pad, jitter);
+    require_memory(count * (2 * 3.0 * height * width + sizeof(ImageJob)), "augmenting these images");
     auto result = new_images({count, height, width, 3});
     const uint8_t* source = images.data();
     uint8_t* destination = result.mutable_data();
     {
-        const py::gil_scoped_release unlocked;
+        const WithoutGil unlocked;
         Random random{seed};
         std::vector<ImageJob> jobs;
+        jobs.reserve(count);
         for (int64_t i = 0; i < count; ++i) {
             const int64_t at = i * height * width * 3;
             jobs.push_back(
@@ -37,6 +51,14 @@ Array<uint8_t> augment(const py::object& input, int64_t pad, double jitter, uint
         augmenter.run(jobs, 1);
     }
     return result;
+}
+
+// One NaN in a batch would spread to every weight of a network.
+void require_finite(const float* values, int64_t width, const std::string& name, int64_t row) {
+    for (int64_t i = 0; i < width; ++i)
+        if (!std::isfinite(values[i]))
+            throw py::value_error(name + " must be finite as float32, got " + std::to_string(values[i]) +
+                                  " in row " + std::to_string(row));
 }
 
 class ReplayBuffer {
@@ -49,7 +71,7 @@ public:
                                                 uint64_t seed, int64_t threads) {
         if (shape.size() != 4 || shape[3] != 3)
             throw py::value_error("image_shape must be (cameras, height, width, 3), got " + describe(shape));
-        const std::set<std::string> reserved{"images", "reward", "discount", "final", "terminal"};
+        const std::set<std::string> reserved{"images", "reward", "discount", "final", "terminal", "self"};
         std::vector<int64_t> widths;
         for (const auto& [name, width] : fields) {
             if (reserved.count(name) || name.rfind("next_", 0) == 0)
@@ -85,31 +107,37 @@ public:
         };
         Rows rows{count, images.data(), {}, nullptr, flags(final, "final"), flags(terminal, "terminal")};
         if (!reward.is_none()) rows.reward = keep(checked<float>(reward, "reward", {count}, "fiu"));
+        for (int64_t row = 0; row < count; ++row)
+            if (rows.goes_on(row)) require_finite(rows.reward + row, 1, "reward", row);  // others are ignored
         for (const auto& [name, width] : fields_) {
             if (!given.contains(name)) throw py::type_error("field '" + name + "' is missing");
-            rows.fields.push_back(keep(checked<float>(given[name.c_str()], name, {count, width}, "f")));
+            const float* values = keep(checked<float>(given[py::str(name)], name, {count, width}, "f"));
+            for (int64_t row = 0; row < count; ++row) require_finite(values + row * width, width, name, row);
+            rows.fields.push_back(values);
         }
-        const py::gil_scoped_release unlocked;
+        const WithoutGil unlocked;
         ring_.add(rows);
     }
 
     py::dict sample(int64_t count, int64_t consecutive) {
+        check_batch_size(count, 1);
         py::dict result;
         const Batch batch = new_batch(count, "", result);
         {
-            const py::gil_scoped_release unlocked;
+            const WithoutGil unlocked;
             ring_.sample(count, consecutive, batch);
         }
         return result;
     }
 
     py::dict sample_transitions(int64_t count) {
+        check_batch_size(count, 2);
         py::dict result;
         const Batch first = new_batch(count, "", result), last = new_batch(count, "next_", result);
         float* reward = new_floats({count}, "reward", result);
         float* discount = new_floats({count}, "discount", result);
         {
-            const py::gil_scoped_release unlocked;
+            const WithoutGil unlocked;
             ring_.sample_transitions(count, first, last, reward, discount);
         }
         return result;
@@ -118,13 +146,13 @@ public:
     py::dict state_dict() const {
         Snapshot saved;
         {
-            const py::gil_scoped_release unlocked;
+            const WithoutGil unlocked;
             saved = ring_.save();
         }
         const py::ssize_t size = saved.size;
         const auto number = [](int64_t value) { return Array<int64_t>(1, &value); };
-        // Naming the buffer as the frames' owner makes them a view that keeps it alive. The rest is copied.
-        py::dict state("images"_a = Array<uint8_t>(images_shape(size), ring_.frames(), py::cast(this)),
+        // The frames can be gigabytes, so they are a view. The rest is copied.
+        py::dict state("images"_a = view_of(saved.frames, images_shape(size)),
                        "reward"_a = Array<float>(size, saved.reward.data()),
                        "terminal"_a = Array<bool>(size, reinterpret_cast<const bool*>(saved.terminal.data())),
                        "successor"_a = Array<int64_t>(size, saved.successor.data()),
@@ -166,12 +194,12 @@ public:
             throw py::value_error("state has unexpected entries " + std::string(py::str(py::list(unread))));
 
         const uint8_t* frames = images.data();
-        const py::gil_scoped_release unlocked;
+        const WithoutGil unlocked;
         ring_.load(saved, frames);
     }
 
     int64_t size() const {
-        const py::gil_scoped_release unlocked;
+        const WithoutGil unlocked;
         return ring_.size();
     }
 
@@ -183,6 +211,13 @@ private:
         return {rows, settings.cameras, settings.height, settings.width, 3};
     }
 
+    void check_batch_size(int64_t count, int rows_per_sample) const {
+        if (count < 1) throw py::value_error("batch_size must be at least 1, got " + std::to_string(count));
+        const Settings& settings = ring_.settings();
+        const double row_bytes = ring_.nbytes() / settings.capacity + settings.cameras * sizeof(ImageJob);
+        require_memory(row_bytes * rows_per_sample * count, "this batch");
+    }
+
     static float* new_floats(const Shape& shape, const std::string& key, py::dict& result) {
         Array<float> array(shape);
         result[py::str(key)] = array;
@@ -191,7 +226,6 @@ private:
 
     // Puts new arrays for the images and each field in `result`, and returns their addresses.
     Batch new_batch(int64_t count, const std::string& prefix, py::dict& result) const {
-        if (count < 1) throw py::value_error("batch_size must be at least 1, got " + std::to_string(count));
         auto images = new_images(images_shape(count));
         result[py::str(prefix + "images")] = images;
         Batch batch{images.mutable_data(), {}};
@@ -204,6 +238,13 @@ private:
     Ring ring_;
 };
 
+// A spawned DataLoader worker gets its dataset by pickle, and would draw the same batches as all the others.
+void refuse_copy(py::handle /* self */) {
+    throw py::type_error(
+        "a ReplayBuffer cannot be pickled or copied: use state_dict() and load_state_dict(), "
+        "and start DataLoader workers with multiprocessing_context='fork'");
+}
+
 }  // namespace
 
 PYBIND11_MODULE(replay, module) {
@@ -212,8 +253,9 @@ PYBIND11_MODULE(replay, module) {
     module.def("augment", &augment, "images"_a, py::kw_only(), "pad"_a, "jitter"_a, "seed"_a,
                "Shift and colour-jitter uint8 (N, H, W, 3) images, each with its own draw.");
 
-    py::class_<ReplayBuffer>(module, "ReplayBuffer",
-                             "A ring of rows: camera frames, float fields and a reward.")
+    py::class_<ReplayBuffer> buffer(module, "ReplayBuffer",
+                                    "A ring of rows: camera frames, float fields and a reward.");
+    buffer
         .def(py::init(&ReplayBuffer::create), "capacity"_a, py::kw_only(), "image_shape"_a,
              "fields"_a = Fields{}, "n_step"_a = 1, "gamma"_a = 0.99, "pad"_a = 0, "jitter"_a = 0.0,
              "seed"_a = 0, "threads"_a = 1)
@@ -229,8 +271,10 @@ PYBIND11_MODULE(replay, module) {
         .def("load_state_dict", &ReplayBuffer::load_state_dict, "state"_a,
              "Replace the contents with a saved state.")
         .def("__len__", &ReplayBuffer::size)
+        .def("__reduce__", &refuse_copy)
         .def_property_readonly("nbytes", &ReplayBuffer::nbytes,
                                "Bytes of memory that the buffer takes when full.");
+    refuse_second_init(buffer);
 }
 
 }  // namespace viewdistill

@@ -16,6 +16,7 @@ constexpr size_t HUGE_PAGE = 2 << 20;
 
 // Enough for the images and next images of a few buffers that are sampled in turn.
 constexpr size_t MAX_SPARE_BATCHES = 8;
+constexpr size_t MAX_SPARE_BYTES = 256 << 20;  // of each, so that dropped batches cannot fill the machine
 std::vector<std::unique_ptr<Pages>> spare_batches;  // oldest first
 
 double machine_memory() {
@@ -75,6 +76,7 @@ std::unique_ptr<Pages> take_batch_pages(size_t bytes) {
 }
 
 void recycle_batch_pages(std::unique_ptr<Pages> pages) {
+    if (pages->bytes() > MAX_SPARE_BYTES) return;
     if (spare_batches.size() == MAX_SPARE_BATCHES) spare_batches.erase(spare_batches.begin());
     spare_batches.push_back(std::move(pages));
 }

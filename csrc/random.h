@@ -17,6 +17,12 @@ struct Random {
         return z ^ (z >> 31);
     }
 
+    // A stream that is unrelated to this one, and to its branches with other numbers.
+    Random branch(uint64_t number) const {
+        const uint64_t scrambled = Random{number}.next();
+        return {Random{state ^ scrambled}.next()};
+    }
+
     // Uniform in [0, n). The modulo's bias is n / 2^64, far too small to observe.
     int64_t below(int64_t n) { return static_cast<int64_t>(next() % static_cast<uint64_t>(n)); }
 

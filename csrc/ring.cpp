@@ -1,12 +1,18 @@
 #include "ring.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <cstring>
+#include <set>
 #include <stdexcept>
 #include <string>
 
 namespace viewdistill {
 namespace {
+
+std::set<Ring*> all_rings;  // for the fork handlers
+std::mutex all_rings_mutex;
 
 void require_positive(int64_t value, const std::string& name) {
     if (value < 1) throw std::invalid_argument(name + " must be at least 1, got " + std::to_string(value));
@@ -35,12 +41,22 @@ Ring::Ring(const Settings& settings, uint64_t seed)
       image_bytes_(3 * settings.height * settings.width),
       row_bytes_(settings.cameras * image_bytes_),
       augmenter_(settings.height, settings.width, settings.pad, settings.jitter),
-      frames_(settings.capacity * row_bytes_),
+      frames_(std::make_shared<Pages>(settings.capacity * row_bytes_)),
       mean_greys_(settings.capacity * settings.cameras * sizeof(float)),
       steps_(settings.capacity * sizeof(Step)),
       random_{seed} {
     for (const int64_t width : settings.field_widths)
         fields_.emplace_back(settings.capacity * width * sizeof(float));
+
+    static const int error = pthread_atfork(before_fork, [] { after_fork(false); }, [] { after_fork(true); });
+    if (error) throw std::bad_alloc();
+    const std::lock_guard lock(all_rings_mutex);
+    all_rings.insert(this);
+}
+
+Ring::~Ring() {
+    const std::lock_guard lock(all_rings_mutex);
+    all_rings.erase(this);
 }
 
 int64_t Ring::size() const {
@@ -52,7 +68,35 @@ float* Ring::field(size_t which, int64_t slot) const {
     return fields_[which].as<float>() + slot * settings_.field_widths[which];
 }
 
+// ---- Forking ----
+
+// Waits for calls in other threads, or the child would inherit half-written rows and a lock that nobody opens.
+void Ring::before_fork() {
+    all_rings_mutex.lock();
+    for (Ring* ring : all_rings) ring->mutex_.lock();
+}
+
+// A child's stream depends on its number, and not on its process id, so that a seed repeats in workers too.
+void Ring::after_fork(bool in_child) {
+    for (Ring* ring : all_rings) {
+        ++ring->forks_;
+        if (in_child) ring->random_ = ring->random_.branch(ring->forks_);
+        ring->mutex_.unlock();
+    }
+    all_rings_mutex.unlock();
+}
+
 // ---- Adding ----
+
+// Copy on write: if a snapshot still holds the frames, it keeps them and the ring moves to new pages.
+void Ring::unshare_frames(int64_t rows_to_keep) {
+    if (frames_.use_count() == 1) return;
+    const double held_bytes = static_cast<double>(frames_->bytes());
+    require_memory(nbytes_ + held_bytes, "overwriting rows while an earlier state_dict() is still held");
+    auto own = std::make_shared<Pages>(frames_->bytes());
+    std::memcpy(own->as<uint8_t>(), frames(), rows_to_keep * row_bytes_);
+    frames_ = std::move(own);
+}
 
 // Contrast needs each frame's mean. Taking it once, here, saves a second pass at every sample.
 void Ring::measure_frames(int64_t slot, const uint8_t* images) {
@@ -68,12 +112,13 @@ void Ring::add(const Rows& rows) {
                                     " rows at once to a buffer of capacity " + std::to_string(capacity));
     if (rows.count == 0) return;
     const std::lock_guard lock(mutex_);
+    if (size_ + rows.count > capacity) unshare_frames(size_);
 
     // With another number of rows there is no telling which env is which. Cutting the open episodes loses one
     // transition each, while a wrong guess would invent one. And an add that fills the ring leaves nothing to
-    // follow.
-    if (rows.count != static_cast<int64_t>(open_.size()) || rows.count == capacity)
-        open_.assign(rows.count, false);
+    // follow, while standalone frames follow nothing.
+    const bool same_envs = rows.count == static_cast<int64_t>(open_.size());
+    if (!same_envs || rows.count == capacity || !rows.reward) open_.assign(rows.count, false);
 
     for (int64_t i = 0; i < rows.count; ++i) {
         // Links only point to newer rows and the oldest row goes first, so no link is ever left dangling.
@@ -85,16 +130,14 @@ void Ring::add(const Rows& rows) {
         }
 
         uint8_t* stored = frames() + head_ * row_bytes_;
-        std::memmove(stored, rows.images + i * row_bytes_,
-                     row_bytes_);  // the input may be a view of frames()
+        std::memcpy(stored, rows.images + i * row_bytes_, row_bytes_);
         measure_frames(head_, stored);
         for (size_t f = 0; f < fields_.size(); ++f) {
             const int64_t width = settings_.field_widths[f];
             std::copy_n(rows.fields[f] + i * width, width, field(f, head_));
         }
-        const bool terminal = rows.terminal && rows.terminal[i];
-        open_[i] = rows.reward && !terminal && !(rows.final && rows.final[i]);
-        step(head_) = {NONE, open_[i] ? rows.reward[i] : 0, terminal};
+        open_[i] = rows.goes_on(i);
+        step(head_) = {NONE, open_[i] ? rows.reward[i] : 0, rows.is_terminal(i)};
 
         head_ = (head_ + 1) % capacity;
         size_ = std::min(size_ + 1, capacity);
@@ -163,7 +206,7 @@ void Ring::sample_transitions(int64_t count, const Batch& first, const Batch& la
 
 Snapshot Ring::save() const {
     const std::lock_guard lock(mutex_);
-    Snapshot snapshot{size_, head_, random_.state, {}, {}, {}, {}};
+    Snapshot snapshot{size_, head_, random_.state, {}, {}, {}, {}, frames_};
     for (size_t f = 0; f < fields_.size(); ++f) snapshot.fields.emplace_back(field(f, 0), field(f, size_));
     for (int64_t slot = 0; slot < size_; ++slot) {
         snapshot.reward.push_back(step(slot).reward);
@@ -194,7 +237,8 @@ void Ring::load(const Snapshot& snapshot, const uint8_t* saved_frames) {
     }
 
     const std::lock_guard lock(mutex_);
-    if (size > 0) std::memmove(frames(), saved_frames, size * row_bytes_);  // may be a view of frames()
+    unshare_frames(0);
+    if (size > 0) std::memcpy(frames(), saved_frames, size * row_bytes_);
     for (size_t f = 0; f < fields_.size(); ++f)
         std::copy(snapshot.fields[f].begin(), snapshot.fields[f].end(), field(f, 0));
     for (int64_t slot = 0; slot < size; ++slot) {

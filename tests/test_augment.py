@@ -76,6 +76,20 @@ def test_strided_views_are_read_correctly():
         assert np.abs(error_against_model(view, 3, 0.3, 5)).max() <= model.TOLERANCE
 
 
+def test_read_only_images_give_a_result_that_can_be_changed():
+    images = noise(2, 8, 8, 3)
+    images.flags.writeable = False
+    augment(images, pad=0, jitter=0, seed=0)[:] = 0
+    assert np.array_equal(augment(images, pad=0, jitter=0, seed=0), noise(2, 8, 8, 3))
+
+
+def test_torch_tensors_are_read_correctly():
+    torch = pytest.importorskip("torch")
+    channels_last = torch.from_numpy(noise(2, 3, 8, 9)).permute(0, 2, 3, 1)
+    expected = augment(channels_last.numpy().copy(), pad=2, jitter=0.3, seed=0)
+    assert np.array_equal(augment(channels_last, pad=2, jitter=0.3, seed=0), expected)
+
+
 def test_no_images_give_no_images():
     assert augment(noise(0, 8, 8, 3), pad=4, jitter=0.3, seed=0).shape == (0, 8, 8, 3)
 
@@ -87,6 +101,7 @@ def test_no_images_give_no_images():
         ({"images": noise(1, 8, 8, 4)}, ValueError, r"images.*\(1, 8, 8, 4\)"),
         ({"images": noise(8, 8, 3)}, ValueError, r"images.*\(8, 8, 3\)"),
         ({"images": noise(1, 0, 8, 3)}, ValueError, "height"),
+        ({"images": np.broadcast_to(np.uint8(0), (10**13, 8, 8, 3))}, MemoryError, "images needs"),
         ({"pad": -1}, ValueError, "pad"),
         ({"pad": 2**62}, ValueError, "pad"),
         ({"jitter": 1.5}, ValueError, "jitter"),

@@ -1,12 +1,15 @@
 """`viewdistill.replay.ReplayBuffer` against a list-based model, and the known mistakes of replay buffers."""
 
+import copy
 import gc
+import hashlib
 import math
 import multiprocessing
 import os
+import pickle
+import subprocess
 import sys
 import threading
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -55,6 +58,10 @@ def pairs(buffer):
 
 def same(first, second):
     return first.keys() == second.keys() and all(np.array_equal(first[key], second[key]) for key in first)
+
+
+def copied(state):
+    return {key: array.copy() for key, array in state.items()}
 
 
 def noisy(**options):
@@ -116,6 +123,7 @@ def test_random_histories_match_the_model(seed):
         if rng.random() < 0.05:
             add(buffer, ids)
             final[:], terminal[:] = True, False
+            model.playing = []
         else:
             add(buffer, ids, reward=reward, final=final, terminal=terminal)
         model.add(reward, final, terminal)
@@ -176,6 +184,14 @@ def test_a_change_in_the_number_of_envs_cuts_open_episodes():
     for ids in ([1, 2], [3, 4], [5], [6], [], [7], [8, 9]):
         add(buffer, ids, reward=np.zeros(len(ids)))
     assert pairs(buffer) == {(1, 3), (2, 4), (5, 6), (6, 7)}
+
+
+def test_a_standalone_frame_belongs_to_no_transition():
+    buffer = make()
+    play(buffer, [1, 2], end=None)
+    add(buffer, 3)
+    play(buffer, [4, 5])
+    assert pairs(buffer) == {(1, 2), (4, 5)}
 
 
 @pytest.mark.parametrize("method", ["sample", "sample_transitions"])
@@ -271,7 +287,7 @@ def test_a_batch_is_never_changed_by_later_samples():
     buffer, _ = noisy()
     batch = buffer.sample_transitions(16)
     kept = {key: array[4:] for key, array in batch.items()}  # a view alone must keep the memory
-    copies = {key: array.copy() for key, array in kept.items()}
+    copies = copied(kept)
     del batch
     for _ in range(20):
         buffer.sample_transitions(16)
@@ -279,9 +295,34 @@ def test_a_batch_is_never_changed_by_later_samples():
     assert same(kept, copies)
 
 
+def test_changing_a_batch_or_an_input_leaves_the_buffer_alone():
+    buffer, frames = noisy()
+    before = copied(buffer.state_dict())
+    frames[:] = 0
+    for array in [*buffer.sample(8).values(), *buffer.sample_transitions(8).values()]:
+        array[:] = 0
+    after = buffer.state_dict()
+    del before["random_state"], after["random_state"]
+    assert same(after, before)
+
+
+def test_a_seed_gives_the_batches_and_the_state_that_it_gave_in_the_first_release():
+    random = augment_model.splitmix64(0)
+    frames = np.array([next(random) % 256 for _ in range(12 * 2 * 21 * 23 * 3)], np.uint8).reshape(12, 2, 21, 23, 3)
+    buffer = make(10, image_shape=frames.shape[1:], n_step=2, pad=4, jitter=1.0, seed=3)
+    for ids in np.arange(12).reshape(6, 2):
+        buffer.add(frames[ids], id=ids[:, None] * 1.0, reward=ids, final=ids == 7)
+    digest = hashlib.sha256()
+    for arrays in (buffer.sample(200), buffer.sample_transitions(200), buffer.state_dict()):
+        for key, array in arrays.items():
+            digest.update(f"{key} {array.dtype} {array.shape}".encode())
+            digest.update(array.tobytes())
+    assert digest.hexdigest()[:16] == "43d712ae8dcadc3b"  # from commit 2730640
+
+
 def test_the_seed_decides_the_batch_and_the_thread_count_does_not():
     expected = noisy(seed=1)[0].sample_transitions(9)
-    for threads in (1, 2, 5, 100):
+    for threads in (1, 2, 5, 2**62):
         assert same(noisy(seed=1, threads=threads)[0].sample_transitions(9), expected)
     assert not same(noisy(seed=2)[0].sample_transitions(9), expected)
 
@@ -314,19 +355,6 @@ def test_sampling_releases_the_gil():
         thread.join()
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_threaded_buffer_works_after_a_fork():
-    buffer, _ = noisy(threads=2)
-    buffer.sample(8)
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe()
-    child = context.Process(target=lambda: sender.send(buffer.sample(8)), daemon=True)
-    child.start()
-    assert receiver.poll(60)
-    assert same(receiver.recv(), buffer.sample(8))
-    child.join()
-
-
 def test_torch_shares_batches_and_saves_the_state(tmp_path):
     torch = pytest.importorskip("torch")
     buffer, _ = noisy()
@@ -338,7 +366,219 @@ def test_torch_shares_batches_and_saves_the_state(tmp_path):
     assert same(restored.sample_transitions(8), buffer.sample_transitions(8))
 
 
+# ---- Other processes ----
+
+may_fork = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+
+
+def in_forked_child(work):
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe()
+    child = context.Process(target=lambda: sender.send(work()), daemon=True)
+    child.start()
+    try:
+        assert receiver.poll(60), "the child hangs"
+        return receiver.recv()
+    finally:
+        child.kill()
+        child.join()
+
+
+def batches_of_a_family(seed, threads):
+    """One batch from each of two children, two grandchildren and the parent, in that order."""
+    buffer, _ = noisy(seed=seed, threads=threads)
+
+    def batch():
+        return buffer.sample(8)["images"].tobytes()
+
+    def grandchild_batch():
+        multiprocessing.current_process().daemon = False  # or it may have no children
+        return in_forked_child(batch)
+
+    return [in_forked_child(work) for work in (batch, batch, grandchild_batch, grandchild_batch)] + [batch()]
+
+
+@may_fork
+def test_each_forked_process_has_its_own_stream_which_the_seed_decides():
+    batches = batches_of_a_family(seed=1, threads=1)
+    assert len({*batches, *batches_of_a_family(seed=2, threads=1)}) == 10
+    assert batches_of_a_family(seed=1, threads=2) == batches
+    assert batches[-1] == noisy(seed=1)[0].sample(8)["images"].tobytes()
+
+
+@may_fork
+def test_a_forked_process_can_restore_a_saved_stream():
+    buffer, _ = noisy()
+    state = buffer.state_dict()
+
+    def restore_and_sample():
+        buffer.load_state_dict(state)
+        return buffer.sample(8)
+
+    assert same(in_forked_child(restore_and_sample), buffer.sample(8))
+
+
+@may_fork
+@pytest.mark.skipif("libasan" in os.environ.get("LD_PRELOAD", ""), reason="its malloc can hang after such a fork")
+def test_a_fork_waits_for_a_call_in_another_thread():
+    buffer, _ = noisy(threads=2)
+    stop = threading.Event()
+
+    def keep_sampling():
+        while not stop.is_set():
+            buffer.sample(4096)
+
+    with ThreadPoolExecutor(1) as pool:
+        sampler = pool.submit(keep_sampling)
+        try:
+            sizes = [in_forked_child(lambda: len(buffer.sample(3)["id"])) for _ in range(10)]
+        finally:
+            stop.set()
+        sampler.result()
+    assert sizes == [3] * 10
+
+
+@may_fork
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize("persistent", [False, True])
+def test_torch_data_loader_workers_give_distinct_batches_in_every_epoch(persistent):
+    torch = pytest.importorskip("torch")
+    buffer, _ = noisy()
+
+    class Batches(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (buffer.sample(8) for _ in range(5))
+
+    loader = torch.utils.data.DataLoader(
+        Batches(), batch_size=None, num_workers=2, multiprocessing_context="fork", persistent_workers=persistent
+    )
+    assert len({batch["images"].numpy().tobytes() for _ in range(3) for batch in loader}) == 30
+
+
+@pytest.mark.parametrize("call", ["buffer.sample(64)", "buffer.add(frames)", "augment(frames[0], **options)"])
+def test_python_can_exit_while_a_daemon_thread_is_in_a_call(call):
+    code = f"""
+import threading
+import numpy as np
+from viewdistill.replay import ReplayBuffer, augment
+
+frames, options = np.zeros((4, 2, 32, 32, 3), np.uint8), dict(pad=2, jitter=0.2, seed=0)
+buffer, running = ReplayBuffer(8, image_shape=frames.shape[1:], **options), threading.Event()
+buffer.add(frames)
+
+def work():
+    while True:
+        {call}
+        running.set()
+
+threading.Thread(target=work, daemon=True).start()
+assert running.wait(60)
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+# ---- The buffer as a Python object ----
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, pickle.dumps, lambda buffer: pickle.dumps(buffer, protocol=0)]
+)
+def test_copying_and_pickling_are_refused_with_the_alternative(duplicate):
+    with pytest.raises(TypeError, match="state_dict"):
+        duplicate(make())
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        len,
+        lambda buffer: buffer.nbytes,
+        lambda buffer: add(buffer, 1),
+        lambda buffer: buffer.sample(1),
+        lambda buffer: buffer.sample_transitions(1),
+        lambda buffer: buffer.state_dict(),
+        lambda buffer: buffer.load_state_dict(make().state_dict()),
+    ],
+)
+def test_a_buffer_cannot_be_used_before_its_init(use):
+    class Early(ReplayBuffer):
+        def __init__(self):
+            use(self)
+
+    with pytest.raises(TypeError, match="__init__ has run"):
+        use(ReplayBuffer.__new__(ReplayBuffer))
+    with pytest.raises(TypeError, match="__init__ has run"):
+        Early()
+
+
+def test_a_method_refuses_another_object_as_self():
+    with pytest.raises(TypeError, match="self must be a buffer"):
+        ReplayBuffer.__len__(None)
+
+
+def test_a_subclass_works_only_if_it_calls_init():
+    class Careful(ReplayBuffer):
+        def __init__(self):
+            super().__init__(4, image_shape=SHAPE, fields={"id": 1})
+
+    class Forgetful(ReplayBuffer):
+        def __init__(self):
+            pass
+
+    buffer = Careful()
+    play(buffer, [1, 2])
+    assert pairs(buffer) == {(1, 2)}
+    with pytest.raises(TypeError, match="__init__"):
+        Forgetful()
+
+
+def test_a_second_init_is_refused_and_changes_nothing():
+    buffer = make()
+    play(buffer, [1, 2])
+    with pytest.raises(TypeError, match="already run"):
+        buffer.__init__(4, image_shape=SHAPE)
+    assert pairs(buffer) == {(1, 2)}
+
+
 # ---- Input ----
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e39])
+@pytest.mark.parametrize("name", ["action", "reward"])
+def test_a_value_that_is_not_finite_is_refused_and_changes_nothing(name, value):
+    buffer = make(4, fields={"action": 3})
+    rows = {"images": np.ones((2, *SHAPE), np.uint8), "action": np.ones((2, 3)), "reward": np.ones(2)}
+    buffer.add(**rows)
+    before = copied(buffer.state_dict())
+    spoiled = copied(rows)
+    spoiled[name].flat[-1] = value
+    with pytest.raises(ValueError, match=f"{name} must be finite.*row 1"):
+        buffer.add(**spoiled)
+    assert same(buffer.state_dict(), before)
+    buffer.add(**rows)
+    assert buffer.state_dict()["successor"].tolist() == [2, 3, -1, -1]  # the episodes are still open
+
+
+def test_torch_tensors_are_read_unless_they_need_a_gradient():
+    torch = pytest.importorskip("torch")
+    buffer = make()
+    images = torch.full((1, 2, 3, 5, 6), 7, dtype=torch.uint8).permute(0, 1, 3, 4, 2)
+    for final in (False, True):
+        buffer.add(images, id=torch.tensor([[7.0]]), reward=torch.tensor([2]), final=torch.tensor([final]))
+    with pytest.raises(TypeError, match="id must be an array"):
+        buffer.add(images, id=torch.ones(1, 1, requires_grad=True))
+    assert transitions(buffer) == {(7, 7, 2, np.float32(0.99).item())}
+
+
+def test_read_only_misaligned_and_big_endian_arrays_are_read_correctly():
+    images = np.frombuffer(bytes([7]) * math.prod(SHAPE), np.uint8).reshape(1, *SHAPE)
+    misaligned = np.frombuffer(b"x" + np.float32(7).tobytes(), np.float32, offset=1)
+    buffer = make()
+    buffer.add(images, id=misaligned[None], reward=np.array([3], ">f4"))
+    assert ids_of(buffer.sample(1)) == [7]
+    assert buffer.state_dict()["reward"].tolist() == [3]
 
 
 def test_strided_views_are_read_correctly():
@@ -364,6 +604,8 @@ def test_strided_views_are_read_correctly():
         ({"acton": np.ones((2, 5))}, TypeError, "no field 'acton'"),
         ({"reward": np.ones(3)}, ValueError, r"reward.*\(2,\).*\(3,\)"),
         ({"final": np.ones(2)}, TypeError, "final.*bool"),
+        ({"final": [0, 1]}, TypeError, "final.*bool"),
+        ({"final": True}, ValueError, "final must have shape"),
         ({"terminal": [True]}, ValueError, "terminal"),
         ({"reward": None, "final": [True, True]}, ValueError, "need a reward"),
     ],
@@ -400,6 +642,7 @@ def test_missing_fields_and_bad_sizes_are_named():
         ({"fields": {"action": 0}}, "action"),
         ({"fields": {"reward": 1}}, "'reward' is reserved"),
         ({"fields": {"next_action": 1}}, "'next_action' is reserved"),
+        ({"fields": {"self": 1}}, "'self' is reserved"),
         ({"n_step": 0}, "n_step"),
         ({"gamma": 1.1}, "gamma"),
         ({"pad": -1}, "pad"),
@@ -419,6 +662,18 @@ def test_bad_settings_are_named(options, message):
 def test_a_buffer_that_cannot_fit_is_refused_with_its_size(capacity, needed):
     with pytest.raises(MemoryError, match=rf"needs {needed} GB, but this machine has \d+\.\d GB$"):
         make(capacity, image_shape=(3, 84, 84, 3))
+
+
+def test_the_size_of_a_batch_counts_its_fields():
+    buffer = make(2, image_shape=(1, 1, 1, 3), fields={"wide": 10**6})
+    for sample in (buffer.sample, buffer.sample_transitions):
+        with pytest.raises(MemoryError, match="batch needs"):
+            sample(10**8)
+
+
+def test_a_vast_broadcast_view_is_refused_before_it_is_copied():
+    with pytest.raises(MemoryError, match="images needs"):
+        make().add(np.broadcast_to(np.uint8(0), (10**13, *SHAPE)))
 
 
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's /proc")
@@ -459,17 +714,69 @@ def test_an_empty_state_empties_the_buffer():
     assert len(buffer) == 0
 
 
-def test_saved_frames_are_a_view_that_keeps_the_buffer_alive():
+def test_saved_frames_take_no_memory_of_their_own_and_outlive_the_buffer():
     buffer = make()
     play(buffer, [1, 2, 3])
-    images, reference = buffer.state_dict()["images"], weakref.ref(buffer)
+    images = buffer.state_dict()["images"]
     assert images.shape == (3, *SHAPE) and images.flags.writeable
+    play(buffer, [4, 5])
     assert np.shares_memory(images, buffer.state_dict()["images"])
     del buffer
     gc.collect()
-    assert reference() is not None and (images[2] == 3).all()
-    del images
-    assert reference() is None
+    assert (images[2] == 3).all()
+
+
+def test_frames_stay_in_place_once_a_state_is_dropped():
+    buffer = make(4)
+    play(buffer, range(4))
+    address = buffer.state_dict()["images"].ctypes.data
+    add(buffer, 4)
+    assert buffer.state_dict()["images"].ctypes.data == address
+
+
+@pytest.mark.parametrize("rows", [3, 8, 11])
+def test_a_held_state_is_not_changed_by_later_adds_or_loads(rows):
+    buffer = make(8)
+    play(buffer, range(rows))
+    early = buffer.state_dict()
+    early_copy = copied(early)
+    play(buffer, range(100, 106))
+    assert set(ids_of(buffer.sample(500))) == {rows - 2, rows - 1, *range(100, 106)}
+
+    late = buffer.state_dict()
+    late_copy = copied(late)
+    buffer.load_state_dict(early)
+    assert same(buffer.state_dict(), early_copy)
+    assert same(early, early_copy)
+    assert same(late, late_copy)
+
+
+def test_a_buffer_can_be_given_its_own_frames():
+    buffer = make(4)
+    play(buffer, range(5))
+    state = buffer.state_dict()
+    buffer.add(state["images"], id=state["fields.id"])
+    assert set(ids_of(buffer.sample(200))) == {1, 2, 3, 4}
+
+
+def test_a_state_is_whole_while_another_thread_adds():
+    buffer = make(4)
+    play(buffer, range(4))
+    with ThreadPoolExecutor(1) as pool:
+        writer = pool.submit(play, buffer, range(4, 1000))
+        states = [buffer.state_dict() for _ in range(300)]
+        writer.result()
+    for state in states:
+        assert (state["images"].reshape(4, -1) == state["fields.id"] % 256).all()
+
+
+def test_a_state_with_nan_loads_because_the_first_release_could_save_one():
+    source, buffer = make(), make()
+    play(source, [1, 2, 3])
+    state = source.state_dict()
+    state["fields.id"][0] = np.nan
+    buffer.load_state_dict(state)
+    assert np.array_equal(buffer.state_dict()["fields.id"], state["fields.id"], equal_nan=True)
 
 
 @pytest.mark.parametrize(
