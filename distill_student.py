@@ -1,15 +1,35 @@
-"""The one-camera student: DAgger and a feature loss from a multi-camera teacher (Algorithm 1, lines 8-17).
+"""The one-camera student: DAgger and a feature loss from a multi-camera teacher.
 
     python distill_student.py --teacher-cams 3 --feat-loss mse
 
-"Eq. n" and "Line n" are from Acar et al. (RA-L 2023).
-The method is the last quarter of this file: flags, the student's view, the losses, and `train`, which is where
-to start. The blocks before it, between >>> and <<<, let the script stand alone and are the same in each script:
-task, simulator, policy (the networks), trials (scoring) and training (the optimiser, logs and saves).
+This is the second half of Algorithm 1 in Acar et al. (RA-L 2023). "Line n" and "Eq. n" refer to
+that paper, and "ours" marks what we add. A view is one placement of the student's camera.
+
+    Line 9   let the teacher drive, and store what is seen
+    Line 10  for each step:
+    Line 11      update the student on stored observations (Eq. 5, with Eq. 8 or Eq. 6)
+    Line 12      execute the student
+    Line 13      store the new observations
+    Line 14      if the episode is done:
+    Line 15          move the camera at random
+
+    1. The method        the flags, the losses, the curriculum and the loop; you can stop there
+    2. The networks      the encoder, the policy, and the student's own classes for you to change
+    3. The task          actions, cameras, the env, and what the student sees of it
+    4. Beyond the paper  domain randomisation, and starting from an earlier student
+    5. Machinery         the optimiser, flags, logs and saves, trials and the simulator
+
+A block between >>> and <<< is shared with the other scripts, so that each can stand alone.
 """
 
+from __future__ import annotations
+
+import copy
 import fcntl
 import functools
+import hashlib
+import importlib.util
+import io
 import itertools
 import json
 import math
@@ -22,14 +42,14 @@ import sys
 import tempfile
 import threading
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from colorsys import hsv_to_rgb
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from dataclasses import asdict, dataclass, replace
-from importlib.util import find_spec
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, Self, TextIO
 
 import gymnasium as gym
 import numpy as np
@@ -44,294 +64,279 @@ from torch.nn import functional as F
 from tqdm import tqdm
 from viewdistill.replay import ReplayBuffer
 
-# >>> task (owner: evaluate.py) ------------------------------------------------------------------------------
-# Metres and radians in the robot's base frame: x forward, z up. A pose is the fingertips' (x, y, z, yaw).
-SCENE_VERSION = 1  # checkpoints record it; raise it when what a policy sees or does changes
-CONTROL_HZ = 10
-EPISODE_STEPS = 100
-ACTION_SIZE = 5  # dx, dy, dz, dyaw in [-1, 1], and the gripper: above 0 opens
-ACTION_SCALE = np.array([0.03, 0.03, 0.03, 0.2])
-WORKSPACE_LOW = np.array([0.3, -0.25, 0.012, -1.9])
-WORKSPACE_HIGH = np.array([0.7, 0.25, 0.35, 1.9])
-START_JOINTS = np.array([0, 0.00573, 0, -2.36059, 0, 2.36632, math.pi / 4])  # the pose (0.5, 0, 0.22, 0)
+# ==== 1. The method ===============================================================================
 
 
-def next_pose(pose: np.ndarray, action: np.ndarray) -> np.ndarray:
-    """Where an action sends the fingertips from their measured pose."""
-    return np.clip(pose + ACTION_SCALE * np.clip(action[:4], -1, 1), WORKSPACE_LOW, WORKSPACE_HIGH)
+@dataclass
+class Args:
+    # >>> run_flags (owner: teacher_sac.py)
+    task: Literal["cube", "mug"] = "cube"
+    """the object to lift"""
+    seed: int = 1
+    """the same seed and flags give the same run on one CPU machine"""
+    run_dir: str | None = None
+    """the folder to write to; by default a new one under runs/"""
+    resume: bool = False
+    """carry on the interrupted run in --run-dir, with the flags that it had"""
+    paper: bool = False
+    """give every flag marked "departure" the paper's value, unless you also set it"""
+    joint_state: bool = False
+    """show the policy the arm's 7 joint angles too"""
+    num_envs: int = field(default_factory=lambda: min(max(usable_cores(), 4), 16))
+    """simulators, each in its own process"""
+    threads: int = field(default_factory=lambda: min(max(usable_cores() // 2, 1), 8))
+    """threads for the updates, which run while the simulators step"""
+    cuda: bool = True
+    """train on a CUDA device if there is one"""
+    evals: int = 8
+    """evaluations during training, evenly spaced, for the learning curve"""
+    eval_episodes: int = 100
+    """trials in each evaluation, and in each final score"""
+    tensorboard: bool = False
+    """log to TensorBoard too"""
+    track: bool = False
+    """log to TensorBoard and mirror that to Weights & Biases"""
+    # <<< run_flags 2aa96e80
+
+    teacher_cams: Literal[1, 2, 3] | None = None
+    """learn from the shipped teacher with this many cameras (3, unless --teacher is given)"""
+    teacher: str | None = None
+    """learn from this checkpoint instead: a file, a run folder or a shipped name"""
+    feat_loss: Literal["mse", "sim", "none"] = "mse"
+    """match the teacher's features (Eq. 8), their similarities (Eq. 6), or only its actions"""
+    feat_weight: float = 1.0
+    """the feature loss's weight beside the action loss"""
+    curriculum: Literal["linear", "adaptive", "none"] = "linear"
+    """widen the camera's range on a schedule, or as success allows; none starts at the full one"""
+    image_size: int = 84
+    """the side of the student's frames, in pixels"""
+    domain_rand: bool = False
+    """vary the look of the student's scene and the arm's lag, for a real arm; it takes longer"""
+    init: str | None = None
+    """start from this student's weights, to train it further, or to add joint angles"""
+    total_timesteps: int = 66_000
+    """control steps, over all envs"""
+    teacher_steps: int = 500
+    """control steps in which the teacher drives, before the student first does"""
+    buffer_size: int = 50_000
+    """views that the replay buffer keeps"""
+    train_frequency: int = 5
+    """control steps for each update"""
+    batch_size: int = 96
+    """views in an update"""
+    views_together: int = 1
+    """sample this many neighbouring views at a time, for a loss that pairs the views of a state"""
+    learning_rate: float = 2e-3
+    """for the first half of the run; it then falls to zero"""
+
+    width: int | None = 64
+    """departure: channels in the encoder (paper: None, the teacher's)"""
+    episode_steps: int = 36
+    """departure: cut training episodes at this length (paper: 100)"""
+    lifted_steps: int = 2
+    """departure: cut most of them after this many lifted steps too (paper: 100)"""
+    views: int = 8
+    """departure: store each state from this many random views (paper: 1)"""
+    carry_share: float = 0.25
+    """departure: render only this share of them once the object is off the table (paper: 1)"""
+    teacher_share: float = 0.2
+    """departure: the share of later steps in which the teacher drives (paper: 0)"""
+    augmentation: float = 0.5
+    """departure: the shift and colour jitter, as a share of the teacher's (paper: 1)"""
+    early_updates: bool = True
+    """departure: update the student during --teacher-steps too (paper: off)"""
 
 
-class InputError(ValueError):
-    """A flag or a file that cannot be used. The scripts print its message alone."""
+# >>> augmentation (owner: teacher_sac.py)
+SHIFT_PIXELS = 4  # the teacher's augmentation: each sampled frame moves by up to this much,
+COLOUR_JITTER = 0.2  # and its brightness, contrast and saturation change by up to this share
+# <<< augmentation 84df8c57
+CURRICULUM_EPISODES = 50  # the paper widens the camera's range this often
+MIN_CURRICULUM_STAGES = 5  # a short run widens it more often, to have this many
+ADAPTIVE_SUCCESS_RATE = 0.6
 
 
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise InputError(message)
+class Distillation(nn.Module):
+    """The student and its loss, L_KD in Eq. 3. Any layer that is added here is trained too."""
+
+    def __init__(self, student: Student, args: Args) -> None:
+        super().__init__()
+        self.student = student
+        self.args = args
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Batch]:
+        """The loss and its logged parts. Rows with the same batch["state_id"] show one state."""
+        # (B, 5) and (B, 64). The features are o_s in Eq. 2 and 4, and the teacher's are o_t.
+        action, features = self.student(batch["images"], batch["joints"])
+
+        # Where the paper writes a norm or a sum, we take the mean square, as its text describes.
+        action_loss = F.mse_loss(action, batch["teacher_action"])  # Eq. 5
+        feat_loss = feature_loss(self.args.feat_loss, features, batch["teacher_features"])
+        loss = action_loss + self.args.feat_weight * feat_loss
+        return loss, as_metrics(loss=loss, distill_loss=action_loss, feature_loss=feat_loss)
 
 
-# <<< task
-
-# >>> simulator (owner: evaluate.py) -------------------------------------------------------------------------
-DATA = Path(pybullet_data.getDataPath())
-ARM, FINGERS, FINGERTIPS = range(7), (9, 10), 11  # joint and link numbers in panda.urdf
-TABLE_EDGES = np.array([[1, 0, 0.25], [-1, 0, 0.95], [0, 1, 0.55], [0, -1, 0.55]])  # edge . (x, y, 1) > 0
-TABLE_PIXEL = np.array([171, 138, 100, 255], np.uint8)  # (0.72, 0.58, 0.42) under the default light
-REST_HEIGHT = {"cube": 0.025, "mug": 0.05}  # of the object's centre
-Observation = dict[str, np.ndarray]
+def feature_loss(kind: str, student: Tensor, teacher: Tensor) -> Tensor:
+    if kind == "mse":
+        return F.mse_loss(student, teacher)  # Eq. 8
+    if kind == "sim":
+        return F.mse_loss(cosine_similarities(student), cosine_similarities(teacher))  # Eq. 6
+    return student.new_zeros(())
 
 
-@dataclass(frozen=True)
-class Camera:
-    """A third-person camera, in degrees and metres. The defaults are the front camera."""
-
-    azimuth: float = 0.0
-    elevation: float = 35.0
-    distance: float = 0.9
-    fov: float = 45.0
-    aspect: float = 1.0
-    roll: float = 0.0
-    x: float = 0.5  # the point that it looks at
-    y: float = 0.0
-    z: float = 0.1
-
-    @staticmethod
-    def random(rng: np.random.Generator, spread: float = 1.0) -> "Camera":
-        """Eq. 4. `spread` scales every range about the front camera's value."""
-        low = (-60, 20, 0.75, 40, 0.9, -5, 0.45, -0.05, 0.05)
-        high = (60, 55, 1.1, 55, 1.33, 5, 0.55, 0.05, 0.15)
-        front = np.array(list(vars(Camera()).values()))
-        return Camera(*(front + spread * (rng.uniform(low, high) - front)))
-
-    def matrices(self) -> tuple[Any, Any]:
-        """OpenGL's view and projection matrices."""
-        azimuth, elevation, roll = np.radians([self.azimuth, self.elevation, self.roll])
-        outward = np.array([math.cos(azimuth), math.sin(azimuth), 0])
-        right, vertical = np.array([-outward[1], outward[0], 0]), np.array([0, 0, 1])
-        back = math.cos(elevation) * outward + math.sin(elevation) * vertical
-        up = math.cos(elevation) * vertical - math.sin(elevation) * outward
-        target = np.array([self.x, self.y, self.z])
-        eye, up = target + self.distance * back, math.cos(roll) * up + math.sin(roll) * right
-        return camera_matrices(eye, target, up, self.fov, self.aspect)
+def cosine_similarities(features: Tensor) -> Tensor:
+    """Eq. 7: (B, 64) -> (B, B)."""
+    directions = F.normalize(features, dim=1)
+    return directions @ directions.T
 
 
-def camera_matrices(eye: Any, target: Any, up: Any, fov: float, aspect: float = 1.0) -> tuple[Any, Any]:
-    return pybullet.computeViewMatrix(eye, target, up), pybullet.computeProjectionMatrixFOV(fov, aspect, 0.01, 10)
+def curriculum_stages(args: Args) -> tuple[int, int]:
+    """The number of stages and the episodes in each, which fit in the first third of the run."""
+    episodes = args.total_timesteps // 3 // args.episode_steps  # if none is cut short by a lift
+    stages = max(episodes // CURRICULUM_EPISODES, MIN_CURRICULUM_STAGES)
+    return stages, min(max(episodes // stages, 1), CURRICULUM_EPISODES)
 
 
-@functools.cache
-def pixel_grid(size: int) -> np.ndarray:
-    """(3, size * size): the homogeneous screen position at which the renderer samples each pixel."""
-    row, column = np.indices((size, size)).reshape(2, -1)
-    return np.stack([2 * column / size - 1, 1 - 2 * (row + 1) / size, np.ones(size * size)])
+def next_spread(args: Args, spread: float, success_rate: float) -> float:
+    """The curriculum: the share of the camera's full range to use in the next stage."""
+    stages, _ = curriculum_stages(args)
+    if args.curriculum == "none":
+        return 1.0
+    if args.curriculum == "linear":  # the paper's
+        return min(spread + 1 / stages, 1.0)
+    if success_rate >= ADAPTIVE_SUCCESS_RATE:
+        return min(spread + 2 / stages, 1.0)
+    return max(spread - 1 / stages, 1 / stages)
 
 
-def table_homography(matrices: tuple[Any, Any]) -> np.ndarray:
-    """The 3x3 map from a screen position to the point at which its ray meets the table, as a multiple of (x, y, 1)."""
-    view, projection = np.reshape(matrices, (2, 4, 4))
-    return np.linalg.inv((view @ projection).T[[0, 1, 3]][:, [0, 1, 3]])
+def train(args: Args) -> None:
+    check_flags(args)
+    folder = RunFolder(args, "student")
+    progress = Progress(args.total_timesteps)  # counts steps, updates and episodes
+    progress.spread = next_spread(args, spread=0, success_rate=0)
+    torch.manual_seed(args.seed)
+    torch.set_num_threads(args.threads)
+    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+
+    teacher_file = find_teacher(args, folder)
+    teacher = load_teacher(args, teacher_file).to(device)  # frozen
+    student = make_student(args, teacher.spec, folder)
+    distillation = Distillation(student, args).to(device)
+    optimizer = Muon(distillation.parameters())
+    # B in Algorithm 1. A row is one view with the teacher's labels, so its frames are not kept.
+    replay = ReplayBuffer(
+        args.buffer_size,
+        image_shape=image_shape(args),
+        fields={
+            "joints": ARM_JOINTS,
+            "teacher_action": ACTION_SIZE,
+            "teacher_features": FEATURES,
+            "state_id": 1,
+        },
+        pad=round(args.augmentation * SHIFT_PIXELS),
+        jitter=args.augmentation * COLOUR_JITTER,
+        seed=args.seed,
+        threads=args.threads,
+    )
+    state = TrainingState(student, distillation, optimizer, replay, progress)
+    if folder.has_save:
+        state.restore(folder)
+    rng = np.random.default_rng([args.seed, progress.step])
+
+    def distill(batch: Batch) -> Batch:
+        loss, losses = distillation(batch)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return losses
+
+    update = graphed(distill, device)  # a CUDA graph on a GPU
+    first_update_step = 0 if args.early_updates else args.teacher_steps
+    _, stage_episodes = curriculum_stages(args)
+    env_class = RandomisedEnv if args.domain_rand else StudentEnv
+    make_env = functools.partial(env_class, args, teacher.spec, progress.spread)
+
+    with (
+        StopSignals() as stop,  # holds back Ctrl-C and the like until the loop allows a stop
+        folder.opened(input_copies={"teacher-copy.pt": teacher_file.content}),
+        start_envs(make_env, args.num_envs) as envs,
+        Log(folder, progress, envs, f"student of {teacher_file}; on {device}") as log,
+        Saver(folder, state) as saver,  # also saves when a stop or an error ends this block
+    ):
+        curve = LearningCurve(student, "random", args, progress)
+        with stop.allowed():
+            if curve.is_due():  # when resuming, if a stop cut an evaluation short
+                log.record(curve.measure())
+
+        # obs["images"] has the teacher's cameras, and obs["views"] the student's views of the same
+        # state, as (envs, views, 1, H, W, 3). The student acts from the first of them.
+        obs, _ = envs.reset(seed=int(rng.integers(MAX_TRAINING_SEED)))
+        # An env that shows an episode's final frame ignores the next action, and starts a new
+        # episode instead. That is gymnasium's autoreset, and it does not count as a step.
+        final = np.zeros(args.num_envs, bool)
+        losses: Batch = {}
+
+        while progress.step < args.total_timesteps:  # Line 10
+            with torch.no_grad():
+                seen = to_device(obs, device)
+                teacher_action, teacher_features = teacher(seen["images"], seen["joints"])
+                student_action, _ = student(seen["views"][:, 0], seen["joints"])
+
+            # Lines 9 and 12 start first, so that the simulators step in their own processes during
+            # the update. The student that acts is therefore always one round of updates behind.
+            teacher_share = 1 if progress.step < args.teacher_steps else args.teacher_share
+            teacher_drives = rng.random((args.num_envs, 1)) < teacher_share
+            envs.step_async(np.where(teacher_drives, teacher_action.cpu(), student_action.cpu()))
+
+            # Line 13: store each view that was rendered, with the teacher's labels for its state.
+            env_index, view_index = np.nonzero(obs["rendered"])
+            state_id = (progress.states + env_index) % MAX_STATE_ID
+            replay.add(
+                obs["views"][env_index, view_index],
+                joints=obs["joints"][env_index],
+                teacher_action=teacher_action.cpu().numpy()[env_index],
+                teacher_features=teacher_features.cpu().numpy()[env_index],
+                state_id=state_id[:, None].astype(np.float32),
+            )
+
+            # Line 11: update the student, on frames that the buffer has shifted and jittered.
+            optimizer.set_learning_rate(args.learning_rate * min(1, 2 * (1 - progress.fraction)))
+            while progress.updates < (progress.step - first_update_step) // args.train_frequency:
+                batch = replay.sample(args.batch_size, consecutive=args.views_together)
+                losses = update(to_device(batch, device))
+                progress.updates += 1
+
+            # Lines 14 and 15: at its next reset, an env whose episode is done places the camera at
+            # random (Eq. 4), within the share `spread` of its range. The curriculum sets that.
+            stage = progress.episodes // stage_episodes
+            obs, _, _, next_final, info = envs.step_wait()
+            progress.count(stepped=~final, info=info)
+            final = next_final
+            if progress.episodes // stage_episodes > stage:
+                progress.spread = next_spread(args, progress.spread, progress.success_rate)
+                envs.set_attr("spread", progress.spread)
+
+            with stop.allowed():
+                evaluation = curve.measure() if curve.is_due() else {}
+                log.record(losses | evaluation | {"charts/camera_spread": progress.spread})
+            if saver.is_due():
+                saver.save()
+
+        with stop.allowed():
+            score_and_finish(folder, curve, log, TABLE_I[teacher.spec.cams].get(args.task))
 
 
-@functools.cache
-def coarse_mesh(path: Path, cell: float) -> str:
-    """An OBJ mesh with the vertices in each grid cell merged. Rendering time goes with the triangle count."""
-    text = path.read_text()
-    vertices = np.array(re.findall(r"^v +(\S+) +(\S+) +(\S+)", text, re.M), float)
-    faces = np.array(re.findall(r"^f +(\d+)\S* +(\d+)\S* +(\d+)", text, re.M), int) - 1
-    group = np.unique((vertices - vertices.min(0)) // cell, axis=0, return_inverse=True)[1].ravel()
-    merged = [vertices[group == index].mean(0) for index in range(group.max() + 1)]
-    kept = [face for face in group[faces] + 1 if len(set(face)) == 3]
-    return "".join(f"{tag} {a} {b} {c}\n" for tag, rows in (("v", merged), ("f", kept)) for a, b, c in rows)
+# ==== 2. The networks =============================================================================
 
-
-View = Camera | Literal["fixed", "random"]  # where the front camera stands
-
-
-def inverse_kinematics(x: float, y: float, z: float, yaw: float) -> list[float]:
-    """Joint angles with the hand pointing down. With joints 3 and 5 at zero, the arm is a triangle in a plane.
-
-    PyBullet's solver stops once the position fits, so a pure turn of the hand throws it centimetres aside.
-    """
-    out, up = math.hypot(x, y) - 0.088, z + 0.212 - 0.333  # from the shoulder to the wrist
-    reach, upper_arm, forearm = math.hypot(out, up), math.hypot(0.316, 0.0825), math.hypot(0.384, 0.0825)
-    upper_kink, forearm_kink = math.atan2(0.0825, 0.316), math.atan2(0.0825, 0.384)
-    at_shoulder = math.acos((upper_arm**2 + reach**2 - forearm**2) / (2 * upper_arm * reach))
-    at_elbow = math.acos((upper_arm**2 + forearm**2 - reach**2) / (2 * upper_arm * forearm))
-    base, shoulder = math.atan2(y, x), math.atan2(out, up) - at_shoulder - upper_kink
-    elbow = at_elbow - math.pi - upper_kink - forearm_kink
-    return [base, shoulder, 0, elbow, 0, shoulder - elbow, min(math.pi / 4 + base - yaw, 2.96)]
-
-
-class Simulation:
-    """PyBullet's functions, bound to a world of their own, so that envs can share a process."""
-
-    def __init__(self) -> None:
-        self.client = pybullet.connect(pybullet.DIRECT)
-
-    def __getattr__(self, name: str) -> Any:
-        return functools.partial(getattr(pybullet, name), physicsClientId=self.client)
-
-
-class LiftEnv(gym.Env):
-    """A Panda lifts a cube or a mug. Cameras 1 to 3 are in front, on the hand and at the side."""
-
-    metadata = {"render_modes": ["rgb_array"], "render_fps": CONTROL_HZ}  # noqa: RUF012
-
-    def __init__(
-        self,
-        task: str = "cube",
-        cams: int = 3,
-        image_size: int = 84,
-        view: View = "fixed",
-        max_steps: int = EPISODE_STEPS,
-        max_lifted_steps: int = EPISODE_STEPS,
-        render_mode: str | None = None,
-    ) -> None:
-        require(task in REST_HEIGHT and cams in (1, 2, 3), f"there is no task {task!r} with {cams} cameras")
-        self.task, self.cams, self.image_size, self.view = task, cams, image_size, view
-        self.max_steps, self.max_lifted_steps, self.render_mode = max_steps, max_lifted_steps, render_mode
-        self.action_space = gym.spaces.Box(-1, 1, (ACTION_SIZE,))
-        images = gym.spaces.Box(0, 255, (cams, image_size, image_size, 3), np.uint8)
-        self.observation_space: gym.spaces.Dict = gym.spaces.Dict(images=images, joints=gym.spaces.Box(-4, 4, (7,)))
-        self.build_world()
-
-    def build_world(self) -> None:
-        self.sim = sim = Simulation()
-        sim.setGravity(0, 0, -9.81)
-        sim.setPhysicsEngineParameter(fixedTimeStep=1 / 120, numSolverIterations=50, deterministicOverlappingPairs=1)
-        table = sim.createCollisionShape(pybullet.GEOM_BOX, halfExtents=(0.6, 0.55, 0.05))
-        self.table = sim.createMultiBody(0, table, basePosition=(0.35, 0, -0.05))
-        sim.changeVisualShape(self.table, -1, rgbaColor=(0, 0, 0, 0))  # `photograph` paints it
-        self.robot = self.load_robot()
-        for joint, angle in zip([*ARM, *FINGERS], [*START_JOINTS, 0.04, 0.04], strict=True):
-            sim.resetJointState(self.robot, joint, angle)
-        # The two fingers are geared together, as on the real hand.
-        left, right, origin = (self.robot, FINGERS[0]), (self.robot, FINGERS[1]), (0, 0, 0)
-        gear = sim.createConstraint(*left, *right, pybullet.JOINT_GEAR, (1, 0, 0), origin, origin)
-        sim.changeConstraint(gear, gearRatio=-1, erp=0.1, maxForce=50)
-        self.object = self.load_object()
-        self.start_state = sim.saveState()
-
-    def load_robot(self) -> int:
-        """The stock Panda, drawn with coarse copies of its collision meshes."""
-        panda = DATA / "franka_panda"
-        urdf = re.sub(r"(<visual>.*?)package://meshes/\w+/", r"\1", (panda / "panda.urdf").read_text(), flags=re.S)
-        with tempfile.TemporaryDirectory() as folder:
-            for mesh in panda.glob("meshes/collision/*.obj"):
-                Path(folder, mesh.name).write_text(coarse_mesh(mesh, 0.025 if "link" in mesh.name else 0.002))
-            Path(folder, "panda.urdf").write_text(urdf.replace("package://", ""))
-            Path(folder, "meshes").symlink_to(panda / "meshes")
-            robot = self.sim.loadURDF(f"{folder}/panda.urdf", useFixedBase=True)
-        for finger in FINGERS:
-            self.sim.changeVisualShape(robot, finger, rgbaColor=(0.15, 0.15, 0.15, 1))
-        return robot
-
-    def load_object(self) -> int:
-        if self.task == "cube":
-            mass, boxes = 0.1, [((0.025, 0.025, 0.025), (0.0, 0.0, 0.0), 0.0)]  # half sizes, centre, yaw
-            looks = {"shapeType": pybullet.GEOM_BOX, "halfExtents": boxes[0][0]}
-        else:  # PyBullet's own mug collides as a solid cylinder; these boxes follow the hollow mesh
-            turns = np.arange(12) * math.pi / 6
-            wall = [((0.004, 0.01, 0.05), (0.037 * np.cos(a), 0.037 * np.sin(a), 0.0), a) for a in turns]
-            bottom = ((0.026, 0.026, 0.0045), (0, 0, -0.0455), 0)
-            handle = ((0.005, 0.0045, 0.025), (0, 0.076, 0), 0)
-            handle_ends = [((0.005, 0.016, 0.004), (0, 0.057, z), 0) for z in (-0.029, 0.029)]
-            mass, boxes = 0.2, [*wall, bottom, handle, *handle_ends]
-            mesh = str(DATA / "objects/mug.obj")
-            looks = {"shapeType": pybullet.GEOM_MESH, "fileName": mesh, "visualFramePosition": (0, 0, -0.05)}
-        sizes, centres, yaws = map(list, zip(*boxes, strict=True))  # tuples crash PyBullet here
-        shape = self.sim.createCollisionShapeArray(
-            [pybullet.GEOM_BOX] * len(boxes),
-            halfExtents=sizes,
-            collisionFramePositions=centres,
-            collisionFrameOrientations=[pybullet.getQuaternionFromEuler((0, 0, yaw)) for yaw in yaws],
-        )
-        body = self.sim.createMultiBody(mass, shape, self.sim.createVisualShape(**looks), (0.5, 0, 1))
-        self.sim.changeVisualShape(body, -1, rgbaColor=(0.9, 0.1, 0.1, 1))
-        self.sim.changeDynamics(body, -1, lateralFriction=1.0)
-        return body
-
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Observation, dict]:
-        super().reset(seed=seed)
-        self.sim.restoreState(self.start_state)
-        # Bullet caches contacts, which would carry the last episode into this one. These two calls drop them.
-        self.sim.performCollisionDetection()
-        self.sim.setCollisionFilterGroupMask(self.object, -1, 1, -1)
-        x, y, yaw = self.np_random.uniform((0.4, -0.15, -math.pi), (0.6, 0.15, math.pi))
-        orientation = pybullet.getQuaternionFromEuler((0, 0, yaw))
-        self.sim.resetBasePositionAndOrientation(self.object, (x, y, REST_HEIGHT[self.task]), orientation)
-        named = {"fixed": Camera(), "random": Camera.random(self.np_random)}
-        self.camera = self.view if isinstance(self.view, Camera) else named[self.view]
-        self.steps = self.lifted_steps = 0
-        return self.observe(), {}
-
-    def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict]:
-        self.move(next_pose(self.hand_pose(), action), open_fingers=action[4] > 0)
-        lifted = self.is_lifted()
-        self.steps += 1
-        self.lifted_steps += lifted
-        truncated = self.steps >= self.max_steps or self.lifted_steps >= self.max_lifted_steps
-        return self.observe(), 100.0 * lifted, False, truncated, {}
-
-    def move(self, pose: np.ndarray, open_fingers: bool) -> None:
-        """Drive the motors towards a pose for one control step."""
-        self.sim.setJointMotorControlArray(
-            self.robot,
-            [*ARM, *FINGERS],
-            pybullet.POSITION_CONTROL,
-            targetPositions=[*inverse_kinematics(*pose), *[0.04 * open_fingers] * 2],
-            positionGains=[0.3] * 9,
-            forces=[87, 87, 87, 87, 12, 12, 12, 20, 20],
-        )
-        for _ in range(120 // CONTROL_HZ):
-            self.sim.stepSimulation()
-
-    def hand_pose(self) -> np.ndarray:
-        position, orientation = self.sim.getLinkState(self.robot, FINGERTIPS, computeForwardKinematics=True)[4:6]
-        return np.array([*position, pybullet.getEulerFromQuaternion(orientation)[2]])
-
-    def object_pose(self) -> np.ndarray:
-        position, orientation = self.sim.getBasePositionAndOrientation(self.object)
-        return np.array([*position, pybullet.getEulerFromQuaternion(orientation)[2]])
-
-    def is_held(self) -> bool:
-        touching = {point[3] for point in self.sim.getContactPoints(self.robot, self.object) if point[9] > 0}
-        return touching.issuperset(FINGERS)
-
-    def is_lifted(self) -> bool:
-        return bool(self.object_pose()[2] >= REST_HEIGHT[self.task] + 0.1) and self.is_held()
-
-    def observe(self) -> Observation:
-        x, y, z, yaw = self.hand_pose()
-        eye = (x + 0.06 * math.cos(yaw), y + 0.06 * math.sin(yaw), z + 0.07)
-        on_hand = camera_matrices(eye, (x, y, z - 0.06), (0, 0, 1), fov=80)
-        cameras = [self.camera.matrices(), on_hand, Camera(azimuth=90).matrices()][: self.cams]
-        joints = [state[0] for state in self.sim.getJointStates(self.robot, ARM)]
-        images = np.stack([self.photograph(camera, self.image_size) for camera in cameras])
-        return {"images": images, "joints": np.array(joints, np.float32)}
-
-    def photograph(self, matrices: tuple[Any, Any], size: int) -> np.ndarray:
-        """An RGB frame. The table is one flat colour, so we paint it: the renderer would take twice as long."""
-        rgba, depth = self.sim.getCameraImage(size, size, *matrices, flags=pybullet.ER_NO_SEGMENTATION_MASK)[2:4]
-        rgba = np.asarray(rgba, np.uint8).ravel()
-        over_table = (TABLE_EDGES @ table_homography(matrices) @ pixel_grid(size) > 0).all(0)
-        np.putmask(rgba.view(np.uint32), over_table & (np.ravel(depth) > 0.99999), TABLE_PIXEL.view(np.uint32))
-        return rgba.reshape(size, size, 4)[..., :3]
-
-    def render(self) -> Any:
-        return self.photograph(self.camera.matrices(), 168)
-
-    def close(self) -> None:
-        if self.sim.isConnected():
-            self.sim.disconnect()
-            self.sim.client = -1  # PyBullet gives the old number to the next world
-
-
-# <<< simulator
-
-# >>> policy (owner: evaluate.py) ----------------------------------------------------------------------------
-FORMAT_VERSION = 1
-FEATURES = 64
+# >>> networks (owner: evaluate.py)
+FEATURES = 64  # the size of o in Eq. 2
+ENCODER_STRIDE = 16  # pixels along the side of the patch that becomes one token
+TOKEN_FEATURES = 16  # what is kept of each token before the tokens are flattened
+PROJECTION_WIDTH = 256
+HEAD_WIDTH = 128  # of the hidden layers of the actor and the critics
+PIXEL_MEAN = 128
+PIXEL_SCALE = 64
+JOINT_SCALE = 4  # per radian, which gives the joints' movements about the pixels' size
 
 
 @dataclass(frozen=True)
@@ -347,376 +352,926 @@ class PolicySpec:
     fusion: str = "concat"
 
 
+class Encoder(nn.Module):
+    """f in Eq. 2: twelve convolutions and one self-attention layer, which the cameras share.
+
+    Every shipped checkpoint needs these layers as they are. To change the student's alone, use
+    `StudentEncoder` in distill_student.py.
+    """
+
+    start_joints: Tensor
+
+    def __init__(self, spec: PolicySpec) -> None:
+        super().__init__()
+        self.spec = spec
+        width = spec.width
+        half = width // 2
+        self.convolutions = nn.Sequential(  # shrinking early is what makes a CPU enough
+            nn.Conv2d(3, half, 6, stride=4, padding=1),  # 84 pixels a side become 21
+            nn.ReLU(inplace=True),
+            nn.Conv2d(half, half, 3, stride=2, padding=1),  # then 11
+            nn.ReLU(inplace=True),
+            Residual(half),
+            nn.Conv2d(half, width, 3, stride=2, padding=1),  # then 6
+            nn.ReLU(inplace=True),
+            Residual(width),
+            Residual(width),
+            Residual(width),
+            nn.Conv2d(width, width, 1),
+        )
+        cropped_size = spec.image_size - spec.image_size % 4  # the first stride drops the rest
+        tokens = math.ceil(cropped_size / ENCODER_STRIDE) ** 2
+        self.position = nn.Parameter(0.1 * torch.randn(tokens, width))
+        self.self_attention = Attention(width)
+        self.cross_attention = Attention(width) if spec.fusion == "cross-view" else None
+        self.squeeze = nn.Linear(width, TOKEN_FEATURES)
+
+        inputs = spec.cams * tokens * TOKEN_FEATURES
+        if spec.joint_state:
+            inputs += ARM_JOINTS
+        self.project = nn.Sequential(
+            mlp(inputs, PROJECTION_WIDTH, FEATURES),
+            nn.LayerNorm(FEATURES),
+            nn.Tanh(),
+        )
+        self.register_buffer("start_joints", torch.tensor(START_JOINTS).float(), persistent=False)
+
+    def forward(self, images: Tensor, joints: Tensor | None = None) -> Tensor:
+        """uint8 (B, cameras, H, W, 3) images and (B, 7) joint angles -> (B, FEATURES)."""
+        self.check_input(images, joints)
+        dtype = fastest_float(images.device) if self.training else torch.float32
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            pixels = images.flatten(0, 1).permute(0, 3, 1, 2).to(dtype)  # (B * cameras, 3, H, W)
+            pixels.sub_(PIXEL_MEAN).div_(PIXEL_SCALE)
+            tokens = self.convolutions(pixels).flatten(2).mT  # (B * cameras, tokens, width)
+            tokens = self.self_attention(tokens + self.position.to(dtype))
+            tokens = tokens.unflatten(0, images.shape[:2])  # (B, cameras, tokens, width)
+            if self.cross_attention:  # Jangir et al.: each of two cameras reads from the other
+                tokens = self.cross_attention(tokens, context=tokens.flip(1))
+            flat = self.squeeze(tokens).flatten(1).float()
+        if self.spec.joint_state and joints is not None:
+            movement = joints.float() - self.start_joints
+            flat = torch.cat([flat, JOINT_SCALE * movement], dim=1)
+        return self.project(flat)
+
+    def check_input(self, images: Tensor, joints: Tensor | None) -> None:
+        cams, size = self.spec.cams, self.spec.image_size
+        require(
+            images.dtype == torch.uint8 and images.shape[1:] == (cams, size, size, 3),
+            f"images must be uint8 (N, {cams}, {size}, {size}, 3), "
+            f"not {images.dtype} {tuple(images.shape)}",
+        )
+        if self.spec.joint_state:
+            fits = joints is not None and joints.shape == (len(images), ARM_JOINTS)
+            require(fits, f"this policy needs joint angles too, as (N, {ARM_JOINTS})")
+
+
+class Policy(nn.Module):
+    """An encoder, and an actor that gives the mean and the width of a tanh-squashed Gaussian."""
+
+    encoder_class = Encoder
+
+    def __init__(self, spec: PolicySpec, reference_frame: Tensor) -> None:
+        super().__init__()
+        self.spec = spec
+        self.reference_frame = reference_frame  # (cameras, H, W, 3): what it expects to see
+        self.encoder = self.encoder_class(spec)
+        self.encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.actor = mlp(FEATURES, HEAD_WIDTH, HEAD_WIDTH, 2 * ACTION_SIZE)
+
+    def forward(self, images: Tensor, joints: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The deterministic action, (B, 5), and the features that it came from, (B, FEATURES)."""
+        features = self.encoder(images, joints)
+        mean = self.actor(features)[:, :ACTION_SIZE]
+        return mean.tanh(), features
+
+    @torch.no_grad()
+    def act(self, images: np.ndarray, joints: np.ndarray | None = None) -> np.ndarray:
+        """uint8 (N, cameras, H, W, 3), and (N, 7) joint angles if it needs them -> (N, 5)."""
+        device = self.encoder.position.device
+        frames = torch.tensor(np.ascontiguousarray(images), device=device)
+        angles = None
+        if joints is not None and self.spec.joint_state:
+            require(np.isfinite(joints).all(), "joint angles must be finite")
+            angles = torch.tensor(np.ascontiguousarray(joints, np.float32), device=device)
+        action, _ = self(frames, angles)
+        return action.cpu().numpy()
+
+
 class Residual(nn.Module):
+    """Two convolutions, whose output is added to their input."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.first = nn.Conv2d(channels, channels, 3, padding=1)
         self.second = nn.Conv2d(channels, channels, 3, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (self.second(self.first(x).relu_()) + x).relu_()
+        hidden = self.first(x).relu_()
+        return (self.second(hidden) + x).relu_()
 
 
 class Attention(nn.Module):
-    """One residual attention head, in which `tokens` read from `context`. Both are (..., tokens, channels)."""
+    """One residual attention head, in which `tokens` read from `context`, or from each other."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(channels)
-        self.query, self.key, self.value = (nn.Linear(channels, channels) for _ in range(3))
+        self.query = nn.Linear(channels, channels)
+        self.key = nn.Linear(channels, channels)
+        self.value = nn.Linear(channels, channels)
 
     def forward(self, tokens: Tensor, context: Tensor | None = None) -> Tensor:
+        """Both inputs, and the output, are (..., tokens, channels)."""
         x = self.norm(tokens)
         context = x if context is None else self.norm(context)
-        # Written out, since the backward pass of torch's fused attention is five times slower on a CPU.
-        weights = (self.query(x) @ self.key(context).mT / math.sqrt(x.shape[-1])).softmax(-1)
-        return tokens + weights @ self.value(context)
-
-
-class Encoder(nn.Module):
-    """f in Eq. 2: twelve convolutions and one self-attention layer, which the cameras share."""
-
-    def __init__(self, spec: PolicySpec) -> None:
-        super().__init__()
-        self.spec, width = spec, spec.width
-        self.convolutions = nn.Sequential(  # shrinking early is what makes a CPU enough
-            nn.Conv2d(3, width // 2, 6, stride=4, padding=1),  # 84 pixels -> 21
-            nn.ReLU(inplace=True),
-            nn.Conv2d(width // 2, width // 2, 3, stride=2, padding=1),  # -> 11
-            nn.ReLU(inplace=True),
-            Residual(width // 2),
-            nn.Conv2d(width // 2, width, 3, stride=2, padding=1),  # -> 6
-            nn.ReLU(inplace=True),
-            *(Residual(width) for _ in range(3)),
-            nn.Conv2d(width, width, 1),
-        )
-        tokens = math.ceil(spec.image_size // 4 / 4) ** 2
-        self.position = nn.Parameter(0.1 * torch.randn(tokens, width))
-        self.self_attention = Attention(width)
-        self.cross_attention = Attention(width) if spec.fusion == "cross-view" else None
-        self.squeeze = nn.Linear(width, 16)
-        inputs = spec.cams * tokens * 16 + 7 * spec.joint_state
-        self.project = nn.Sequential(mlp(inputs, 256, FEATURES), nn.LayerNorm(FEATURES), nn.Tanh())
-        self.start_joints: Tensor
-        self.register_buffer("start_joints", torch.tensor(START_JOINTS).float(), persistent=False)
-
-    def forward(self, images: Tensor, joints: Tensor | None) -> Tensor:
-        """uint8 (B, cameras, H, W, 3) and (B, 7) -> (B, FEATURES)."""
-        dtype = fastest_float(images.device) if self.training else torch.float32
-        with torch.autocast(images.device.type, enabled=dtype == torch.bfloat16, dtype=torch.bfloat16):
-            pixels = images.flatten(0, 1).permute(0, 3, 1, 2).to(dtype).sub_(128).div_(64)  # channels last
-            tokens = self.convolutions(pixels).flatten(2).mT + self.position.to(dtype)
-            tokens = self.self_attention(tokens).unflatten(0, images.shape[:2])  # (B, cameras, tokens, width)
-            if self.cross_attention:  # Jangir et al.: each of two views reads from the other
-                tokens = self.cross_attention(tokens, context=tokens.flip(1))
-            x = self.squeeze(tokens).flatten(1).float()
-        if self.spec.joint_state and joints is not None:
-            x = torch.cat([x, 4 * (joints - self.start_joints)], 1)
-        return self.project(x)
-
-
-def fastest_float(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware has it. Where torch has to emulate it, it is many times slower."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
+        # The backward pass of torch's fused attention is five times slower than this on a CPU.
+        scores = self.query(x) @ self.key(context).mT / math.sqrt(x.shape[-1])
+        return tokens + scores.softmax(-1) @ self.value(context)
 
 
 def mlp(*sizes: int) -> nn.Sequential:
+    """Linear layers of these sizes, with LayerNorm and ReLU between them."""
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU()]
-    return nn.Sequential(*layers[:-2])
+        if layers:
+            layers += [nn.LayerNorm(inputs), nn.ReLU()]
+        layers.append(nn.Linear(inputs, outputs))
+    return nn.Sequential(*layers)
 
 
-class Policy(nn.Module):
-    """An encoder, and an actor that gives the mean and the log deviation of a tanh-squashed Gaussian."""
-
-    def __init__(self, spec: PolicySpec, reference_frame: Tensor) -> None:
-        super().__init__()
-        self.spec = spec
-        self.reference_frame = reference_frame  # (cameras, H, W, 3): what it expects to see
-        self.encoder = Encoder(spec).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.actor = mlp(FEATURES, 128, 128, 2 * ACTION_SIZE)
-
-    def forward(self, images: Tensor, joints: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The deterministic action, and the features that it came from."""
-        features = self.encoder(images, joints)
-        return self.actor(features)[:, :ACTION_SIZE].tanh(), features
-
-    @torch.no_grad()
-    def act(self, images: np.ndarray, joints: np.ndarray | None = None) -> np.ndarray:
-        """uint8 (N, cameras, H, W, 3), and (N, 7) joint angles if it needs them -> float32 (N, 5)."""
-        shape = (self.spec.cams, self.spec.image_size, self.spec.image_size, 3)
-        fits = images.dtype == np.uint8 and images.shape[1:] == shape
-        require(fits, f"images must be uint8 (N, {str(shape)[1:]}, not {images.dtype} {images.shape}")
-        has_joints = joints is not None and joints.shape == (len(images), 7)
-        require(has_joints or not self.spec.joint_state, "this policy needs joint angles too, as (N, 7)")
-        device = self.encoder.position.device
-        angles = None if joints is None else torch.tensor(joints, dtype=torch.float32, device=device)
-        return self(torch.from_numpy(images.copy()).to(device), angles)[0].cpu().numpy()
+def fastest_float(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has it. Where torch has to emulate it, it is far slower."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        in_hardware = torch.cpu._is_avx512_bf16_supported()
+        native = in_hardware and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
 
 
-def load_policy(checkpoint: str | Path) -> Policy:
-    """Open a checkpoint file, a run folder, or a shipped checkpoint by its name, on the CPU."""
-    package = find_spec("viewdistill")
-    homes = [Path(__file__).parent, *getattr(package, "submodule_search_locations", [])]
-    shipped = {file.stem: file for home in reversed(homes) for file in Path(home).glob("checkpoints/*.pt")}
-    candidates = [Path(checkpoint), Path(checkpoint, "policy.pt"), shipped.get(str(checkpoint))]
-    files = [file for file in candidates if file and file.is_file()]
-    require(files, f"no checkpoint at {checkpoint}; the shipped ones are {', '.join(sorted(shipped))}")
-    try:
-        saved = torch.load(files[0], map_location="cpu", weights_only=True)
-        for name, ours in (("format_version", FORMAT_VERSION), ("scene_version", SCENE_VERSION)):
-            require(saved[name] == ours, f"{files[0]} has {name} {saved[name]}, but this code has {ours}")
-        policy = Policy(PolicySpec(**saved["spec"]), saved["reference_frame"])
-        policy.load_state_dict(saved["weights"])
-    except InputError:
-        raise
-    except Exception as error:  # a damaged file can fail anywhere in zip, pickle or torch
-        raise InputError(f"{files[0]} is cut off, or is not a viewdistill policy ({type(error).__name__})") from error
-    require(all(weight.isfinite().all() for weight in policy.parameters()), f"{files[0]} has non-finite weights")
-    return policy.eval().requires_grad_(False)
+# <<< networks 16c6c7a4
 
 
-# <<< policy
+class StudentEncoder(Encoder):
+    """The student's f, with the teacher's layers as in the paper. Change them here.
 
-# >>> trials (owner: evaluate.py) ----------------------------------------------------------------------------
-TUNING_SEED, REPORTING_SEED = 0, 1000
-FIRST_TRIAL_SEED = 2**64  # training seeds its envs below this, so it never draws a trial
-CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    The teacher is loaded into `Encoder` itself, so no change to this class can break it.
+    """
+
+
+class Student(Policy):
+    """The policy that this script trains."""
+
+    encoder_class = StudentEncoder
+
+
+def make_student(args: Args, teacher: PolicySpec, folder: RunFolder) -> Student:
+    spec = PolicySpec(
+        role="student",
+        task=args.task,
+        cams=1,
+        width=args.width or teacher.width,
+        image_size=args.image_size,
+        joint_state=args.joint_state,
+    )
+    with LiftEnv(args.task, spec.cams, spec.image_size) as env:
+        obs, _ = env.reset(seed=args.seed)
+    student = Student(spec, reference_frame=torch.from_numpy(obs["images"]))
+    if args.init and not folder.has_save:
+        start_from(load_policy(args.init, Student), student)
+    return student
+
+
+# ==== 3. The task =================================================================================
+
+# >>> task (owner: evaluate.py)
+# Lengths are in metres, in the robot's base frame: x forward, z up.
+# A pose is the fingertips' (x, y, z, yaw), with the yaw in radians.
+SCENE_VERSION = 1  # checkpoints record it; raise it when what a policy sees or does changes
+CONTROL_HZ = 10
+EPISODE_STEPS = 100
+ACTION_SIZE = 5  # dx, dy, dz and dyaw in [-1, 1], then the gripper
+GRIPPER = 4  # its place in an action; it opens above 0
+ACTION_SCALE = np.array([0.03, 0.03, 0.03, 0.2])
+WORKSPACE_LOW = np.array([0.3, -0.25, 0.012, -1.9])
+WORKSPACE_HIGH = np.array([0.7, 0.25, 0.35, 1.9])
+ARM_JOINTS = 7
+START_JOINTS = np.array([0, 0.00573, 0, -2.36059, 0, 2.36632, math.pi / 4])  # (0.5, 0, 0.22, 0)
+
+# A random view draws each of these uniformly. Eq. 4 gives one angle from 0 to an unstated limit;
+# we take both sides of the front camera, and vary the other parameters as the paper's text does.
+CAMERA_RANGES = {
+    "azimuth": (-60, 60),  # degrees from +x towards +y, so that 0 faces the robot
+    "elevation": (20, 55),
+    "distance": (0.75, 1.1),
+    "fov": (40, 55),  # the vertical field of view
+    "aspect": (0.9, 1.33),
+    "roll": (-5, 5),
+    "x": (0.45, 0.55),  # the point that it looks at
+    "y": (-0.05, 0.05),
+    "z": (0.05, 0.15),
+}
+
+
+def next_pose(pose: np.ndarray, action: np.ndarray) -> np.ndarray:
+    """Where an action sends the fingertips from their measured pose."""
+    step = ACTION_SCALE * np.clip(action[:GRIPPER], -1, 1)
+    return np.clip(pose + step, WORKSPACE_LOW, WORKSPACE_HIGH)
+
+
+# <<< task 2093748f
+
+# >>> env (owner: evaluate.py)
+REST_HEIGHT = {"cube": 0.025, "mug": 0.05}  # of the object's centre
+SPAWN_LOW = (0.4, -0.15, -math.pi)  # the object's x, y and yaw
+SPAWN_HIGH = (0.6, 0.15, math.pi)
+LIFT_HEIGHT = 0.1
+LIFT_REWARD = 100.0  # at every step at which the object is lifted
+MAX_IMAGE_SIZE = 4096
+FILM_SIZE = 168  # pixels
+SIDE_AZIMUTH = 90
+HAND_CAMERA_AHEAD = 0.06  # of the fingertips
+HAND_CAMERA_ABOVE = 0.07
+HAND_CAMERA_AIM_BELOW = 0.06
+HAND_CAMERA_FOV = 80
 
 
 @dataclass(frozen=True)
-class Trial:
-    seed: int
-    index: int
-    view: View
-    stop_at_lift: bool = False  # enough to judge success, though not the return
-    film: bool = False
+class Camera:
+    """A third-person camera, in the terms of CAMERA_RANGES. The defaults are the front camera."""
+
+    azimuth: float = 0.0
+    elevation: float = 35.0
+    distance: float = 0.9
+    fov: float = 45.0
+    aspect: float = 1.0
+    roll: float = 0.0
+    x: float = 0.5
+    y: float = 0.0
+    z: float = 0.1
+
+    def __post_init__(self) -> None:
+        finite = all(map(math.isfinite, vars(self).values()))
+        if not (finite and self.distance > 0 and self.aspect > 0 and 0 < self.fov < 180):
+            raise InputError(f"{self} cannot be rendered")
+
+    @staticmethod
+    def random(rng: np.random.Generator, spread: float = 1.0) -> Camera:
+        """Eq. 4. `spread` is the share of each range in use: at 0, this is the front camera."""
+        values = {}
+        for name, (low, high) in CAMERA_RANGES.items():
+            front = getattr(Camera, name)
+            values[name] = front + spread * (rng.uniform(low, high) - front)
+        return Camera(**values)
+
+    def matrices(self) -> Matrices:
+        azimuth, elevation, roll = np.radians([self.azimuth, self.elevation, self.roll])
+        outward = np.array([math.cos(azimuth), math.sin(azimuth), 0])
+        right = np.array([-outward[1], outward[0], 0])
+        vertical = np.array([0, 0, 1])
+        back = math.cos(elevation) * outward + math.sin(elevation) * vertical
+        level_up = math.cos(elevation) * vertical - math.sin(elevation) * outward
+        up = math.cos(roll) * level_up + math.sin(roll) * right
+        target = np.array([self.x, self.y, self.z])
+        eye = target + self.distance * back
+        return camera_matrices(eye, target, up, self.fov, self.aspect)
 
 
-def become_worker() -> None:
-    """Leave Ctrl-C to the main process, and never outlive it."""
-    if parent := multiprocessing.parent_process():
-        torch.set_num_threads(1)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        os.nice(5)  # on two cores, the update is what the run waits for
+View = Camera | Literal["fixed", "random"]  # where the front camera stands
+Observation = dict[str, np.ndarray]
 
-        def follow_parent() -> None:
-            parent.join()
-            os._exit(1)
 
-        threading.Thread(target=follow_parent, daemon=True).start()
+class LiftEnv(gym.Env):
+    """A Panda lifts a cube or a mug. Cameras 1 to 3 are in front, on the hand and at the side.
+
+    An episode has no terminal state. It is cut after `max_steps`, or after `max_lifted_steps`
+    steps with the object lifted.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": CONTROL_HZ}  # noqa: RUF012
+
+    def __init__(
+        self,
+        task: str = "cube",
+        cams: int = 3,
+        image_size: int = 84,
+        view: View = "fixed",
+        max_steps: int = EPISODE_STEPS,
+        max_lifted_steps: int = EPISODE_STEPS,
+        render_mode: str | None = None,
+    ) -> None:
+        require(task in REST_HEIGHT, f"task must be one of {list(REST_HEIGHT)}, not {task!r}")
+        require(cams in (1, 2, 3), f"cams must be 1, 2 or 3, not {cams!r}")
+        require(1 <= image_size <= MAX_IMAGE_SIZE, f"image_size must be 1 to {MAX_IMAGE_SIZE}")
+        require(min(max_steps, max_lifted_steps) >= 1, "an episode needs at least one step")
+        require(render_mode in (None, "rgb_array"), 'the only render_mode is "rgb_array"')
+        check_view(view)
+        self.task = task
+        self.cams = cams
+        self.image_size = image_size
+        self.view = view
+        self.max_steps = max_steps
+        self.max_lifted_steps = max_lifted_steps
+        self.render_mode = render_mode
+        self.action_space = gym.spaces.Box(-1, 1, (ACTION_SIZE,))
+        self.observation_space: gym.spaces.Dict = gym.spaces.Dict(
+            images=gym.spaces.Box(0, 255, (cams, image_size, image_size, 3), np.uint8),
+            joints=gym.spaces.Box(-4, 4, (ARM_JOINTS,)),
+        )
+
+        self.sim = Simulation()
+        self.table = load_table(self.sim)
+        self.robot = self.load_robot()
+        prepare_robot(self.sim, self.robot)
+        self.object = load_object(self.sim, task)
+        self.start_state = self.sim.saveState()
+        self.has_reset = False
+
+    def load_robot(self) -> int:
+        return load_coarse_panda(self.sim)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict | None = None
+    ) -> tuple[Observation, dict]:
+        require(not options, "this env takes no options at reset")
+        check_view(self.view)
+        super().reset(seed=seed)
+        self.sim.restoreState(self.start_state)
+        # Bullet caches contacts, which would carry the last episode into this one. Drop them.
+        self.sim.performCollisionDetection()
+        self.sim.setCollisionFilterGroupMask(self.object, BASE_LINK, 1, -1)
+
+        x, y, yaw = self.np_random.uniform(SPAWN_LOW, SPAWN_HIGH)
+        position = (x, y, REST_HEIGHT[self.task])
+        self.sim.resetBasePositionAndOrientation(self.object, position, turn_about_z(yaw))
+
+        # This is drawn even when it is not used, so that later draws do not depend on the view.
+        random_camera = Camera.random(self.np_random)
+        if isinstance(self.view, Camera):
+            self.camera = self.view
+        else:
+            self.camera = random_camera if self.view == "random" else Camera()
+        self.steps = 0
+        self.lifted_steps = 0
+        self.has_reset = True
+        return self.observe(), {}
+
+    def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict]:
+        require(self.has_reset, "call reset before step")
+        action = np.asarray(action, float)
+        if action.shape != (ACTION_SIZE,) or not np.isfinite(action).all():
+            raise InputError(f"an action is {ACTION_SIZE} finite numbers, not {action.tolist()}")
+
+        self.move(next_pose(self.hand_pose(), action), open_fingers=action[GRIPPER] > 0)
+        lifted = self.is_lifted()
+        self.steps += 1
+        if lifted:
+            self.lifted_steps += 1
+        reward = LIFT_REWARD if lifted else 0.0
+        terminated = False
+        truncated = self.steps >= self.max_steps or self.lifted_steps >= self.max_lifted_steps
+        return self.observe(), reward, terminated, truncated, {}
+
+    def observe(self) -> Observation:
+        side = Camera(azimuth=SIDE_AZIMUTH)
+        cameras = [self.camera.matrices(), self.hand_camera(), side.matrices()]
+        images = [self.photograph(camera, self.image_size) for camera in cameras[: self.cams]]
+        joints = joint_positions(self.sim, self.robot, ARM)
+        return {"images": np.stack(images), "joints": np.array(joints, np.float32)}
+
+    def hand_camera(self) -> Matrices:
+        x, y, z, yaw = self.hand_pose()
+        eye = (
+            x + HAND_CAMERA_AHEAD * math.cos(yaw),
+            y + HAND_CAMERA_AHEAD * math.sin(yaw),
+            z + HAND_CAMERA_ABOVE,
+        )
+        target = (x, y, z - HAND_CAMERA_AIM_BELOW)
+        return camera_matrices(eye, target, up=(0, 0, 1), fov=HAND_CAMERA_FOV)
+
+    def is_lifted(self) -> bool:
+        height = self.object_pose()[2]
+        return bool(height >= REST_HEIGHT[self.task] + LIFT_HEIGHT) and self.is_held()
+
+    def is_held(self) -> bool:
+        """Whether both fingers press on the object."""
+        contacts = self.sim.getContactPoints(self.robot, self.object)
+        pressing = {contact[CONTACT_LINK] for contact in contacts if contact[CONTACT_FORCE] > 0}
+        return pressing.issuperset(FINGERS)
+
+    def hand_pose(self) -> np.ndarray:
+        link = self.sim.getLinkState(self.robot, FINGERTIPS, computeForwardKinematics=True)
+        return as_pose(link[LINK_POSITION], link[LINK_ORIENTATION])
+
+    def object_pose(self) -> np.ndarray:
+        return as_pose(*self.sim.getBasePositionAndOrientation(self.object))
+
+    def move(self, pose: np.ndarray, open_fingers: bool) -> None:
+        """Drive the motors towards a pose for one control step."""
+        finger = FINGER_TRAVEL * open_fingers
+        self.sim.setJointMotorControlArray(
+            self.robot,
+            MOTORS,
+            pybullet.POSITION_CONTROL,
+            targetPositions=[*inverse_kinematics(*pose), finger, finger],
+            positionGains=[MOTOR_GAIN] * len(MOTORS),
+            forces=MOTOR_FORCES,
+        )
+        for _ in range(PHYSICS_HZ // CONTROL_HZ):
+            self.sim.stepSimulation()
+
+    def photograph(self, matrices: Matrices, size: int) -> np.ndarray:
+        """One frame, as uint8 (size, size, 3)."""
+        flags = pybullet.ER_NO_SEGMENTATION_MASK
+        _, _, rgba, depth, _ = self.sim.getCameraImage(size, size, *matrices, flags=flags)
+        return paint_table(rgba, depth, matrices, size)
+
+    def render(self) -> Any:
+        require(self.has_reset, "call reset before render")
+        return self.photograph(self.camera.matrices(), FILM_SIZE)
+
+    def close(self) -> None:
+        self.sim.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an env cannot be copied or pickled, as its world is inside PyBullet")
+
+
+def check_view(view: View) -> None:
+    if not isinstance(view, Camera) and view not in ("fixed", "random"):
+        raise InputError(f'a view is "fixed", "random" or this script\'s Camera, not {view!r}')
+
+
+# <<< env 1ea91f61
+
+CARRY_HEIGHT = 0.03  # an object that is this far off the table is being carried
+HOLD_SHARE = 0.15  # of episodes, which go on holding the object until their step limit
+MAX_STATE_ID = 2**24  # the buffer stores float32, which counts exactly up to here
+
+
+def image_shape(args: Args) -> tuple[int, int, int, int]:
+    return (1, args.image_size, args.image_size, 3)
+
+
+class StudentEnv(LiftEnv):
+    """The teacher's frames, and --views views of the same state for the student."""
+
+    def __init__(self, args: Args, teacher: PolicySpec, spread: float) -> None:
+        super().__init__(args.task, teacher.cams, teacher.image_size, max_steps=args.episode_steps)
+        self.args = args
+        self.spread = spread
+        self.views_shape = (args.views, *image_shape(args))
+        self.observation_space["views"] = gym.spaces.Box(0, 255, self.views_shape, np.uint8)
+        self.observation_space["rendered"] = gym.spaces.MultiBinary(args.views)  # others are blank
+
+    def reset(self, **kwargs: Any) -> tuple[Observation, dict]:
+        obs, info = super().reset(**kwargs)
+        # Holding on is easy, but must be seen now and then: high up, the hand leaves the frame.
+        holds_on = self.np_random.random() < HOLD_SHARE
+        self.max_lifted_steps = EPISODE_STEPS if holds_on else self.args.lifted_steps
+        return obs, info
+
+    def observe(self) -> Observation:
+        count = self.args.views
+        if self.object_pose()[2] > REST_HEIGHT[self.task] + CARRY_HEIGHT:
+            count = math.ceil(count * self.args.carry_share)
+        cameras = [Camera.random(self.np_random, self.spread) for _ in range(count)]
+
+        # Lines 14 and 15: the camera that the student acts from moves only between episodes.
+        if self.steps == 0:
+            self.student_camera = cameras[0]
+        cameras[0] = self.student_camera
+
+        views = np.zeros(self.views_shape, np.uint8)
+        rendered = np.zeros(self.args.views, np.int8)
+        for index, camera in enumerate(cameras):
+            views[index] = self.student_frame(camera)
+            rendered[index] = 1
+        return super().observe() | {"views": views, "rendered": rendered}
+
+    def student_frame(self, camera: Camera) -> np.ndarray:
+        return self.photograph(camera.matrices(), self.args.image_size)
+
+
+# ==== 4. Beyond the paper =========================================================================
+
+# ---- --domain-rand -------------------------------------------------------------------------------
+
+# A pair is a range from which a value is drawn uniformly.
+STEP_COVERED = (0.35, 1)  # the share of each step that the arm covers, drawn once an episode
+LIGHT_TILT = 0.7  # the standard deviation of the light's x and y, where its z is 1
+DEFAULT_LIGHT = (-50, 30, 100)  # PyBullet's, which the teacher needs
+EDGE_CHANGE = ((-0.03, -0.03, -0.15), (0.03, 0.03, 0.4))  # added to each of TABLE_EDGES
+HORIZON = 1e-3  # keeps the table's coordinates finite there
+SHADOW_SIZE = 4  # of the shadows of unseen things, against the table's texture
+SHADOW_THRESHOLD = (0.55, 1)  # a pattern casts a shadow where it is above this
+MAX_SHADOW = 0.5
+ROBOT_PARTS = 12  # the base and the links, as far as the fingers
+LINK_SHIFT = 24  # the segmentation mask holds a pixel's link number plus one from this bit up
+ROBOT_BRIGHTNESS = (0.65, 1.15)
+PART_VARIATION = 0.08  # a standard deviation of brightness, as the next is of each colour channel
+ROBOT_TINT = 0.03
+FINGER_BRIGHTNESS = (0.05, 1.1)
+OBJECT_SATURATION = (0.6, 1)
+OBJECT_BRIGHTNESS = (0.5, 1)
+MARKING_THRESHOLD = (0.6, 0.9)
+MARKING_BRIGHTNESS = (0.1, 0.7)
+SURFACE_SATURATION = (0, 0.55)
+MIN_SURFACE_BRIGHTNESS = 0.1
+SURFACE_CONTRAST = 0.6  # at most about this, with a standard deviation between the channels of:
+CONTRAST_TINT = 0.15
+BLUR = (0, 0.2)
+MAX_NOISE = 0.08
+TILE_SIZE = 256
+TILE_LOWEST_FREQUENCY = 0.02
+TILE_DEVIATION = 0.17
+PATTERN_LOG_STRETCH = (2, 5.5)
+
+
+class RandomisedEnv(StudentEnv):
+    """Each student frame has a look of its own, and the arm lags. The teacher's scene is plain."""
+
+    def reset(self, **kwargs: Any) -> tuple[Observation, dict]:
+        obs, info = super().reset(**kwargs)
+        self.step_covered = self.np_random.uniform(*STEP_COVERED)
+        self.fingers_open = True
+        return obs, info
+
+    def move(self, pose: np.ndarray, open_fingers: bool) -> None:
+        """A real arm covers part of a step, and real_robot.py holds it while the fingers move."""
+        here = self.hand_pose()
+        if open_fingers != self.fingers_open:
+            super().move(here, open_fingers)
+        self.fingers_open = open_fingers
+        super().move(here + self.step_covered * (pose - here), open_fingers)
+
+    def student_frame(self, camera: Camera) -> np.ndarray:
+        """Repaint a render, part by part. Until the last line, an image is (3, pixels) in 0..1."""
+        rng = self.np_random
+        size = self.args.image_size
+        matrices = camera.matrices()
+        light = np.array([*rng.normal(0, LIGHT_TILT, 2), 1])
+        shading, depth, segment = self.render_parts(matrices, light)
+        screen = pixel_grid(size)
+        solid = np.flatnonzero(segment >= 0)  # the pixels of the robot and the object
+
+        # A table of any size and texture, before any background.
+        ground = screen_to_table(matrices) @ screen
+        edges = TABLE_EDGES + rng.uniform(*EDGE_CHANGE, TABLE_EDGES.shape)
+        over_table = (edges @ ground > 0).all(axis=0)
+        table_xy = ground[:2] / np.maximum(abs(ground[2]), HORIZON)
+        table = random_surface(rng, table_xy)
+        background = random_surface(rng, screen[:2])
+        image = np.where(over_table, table, background)
+
+        # The shadows of things outside the frame, and of those in it.
+        shaded = random_pattern(rng, table_xy / SHADOW_SIZE) > rng.uniform(*SHADOW_THRESHOLD)
+        shaded[shadow_pixels(screen[:, solid], depth[solid], matrices, light, size)] = True
+        image *= 1 - shaded * np.float32(MAX_SHADOW * rng.random() ** 2)
+
+        # The robot, with dark markings, and the object, whose paint comes after the robot's.
+        on_object = segment[solid] == self.object
+        part = np.where(on_object, ROBOT_PARTS, segment[solid] >> LINK_SHIFT)
+        paints = random_paints(rng)
+        marked = random_pattern(rng, 2 * screen[:2, solid]) > rng.uniform(*MARKING_THRESHOLD)
+        marking = np.where(marked & ~on_object, rng.uniform(*MARKING_BRIGHTNESS), 1)
+        image[:, solid] = paints[:, part] * (shading[solid] / 255 * marking)
+        return blur_and_noise(rng, image.reshape(3, size, size))
+
+    def render_parts(self, matrices: Matrices, light: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Each pixel's red channel, which every part has some of, its depth and its segment."""
+        size = self.args.image_size
+        flags = pybullet.ER_SEGMENTATION_MASK_OBJECT_AND_LINKINDEX
+        render = self.sim.getCameraImage(size, size, *matrices, light.tolist(), flags=flags)
+        self.sim.getCameraImage(1, 1, *matrices, DEFAULT_LIGHT)  # PyBullet keeps the last light
+        _, _, rgba, depth, segment = render
+        return np.ravel(rgba)[::4], np.ravel(depth), np.ravel(segment)
+
+
+def random_paints(rng: np.random.Generator) -> np.ndarray:
+    """(3, parts): greyish links, fingers from black to white, and last an object of any hue."""
+    brightness = rng.uniform(*ROBOT_BRIGHTNESS) * rng.normal(1, PART_VARIATION, ROBOT_PARTS + 1)
+    paints = brightness * rng.normal(1, ROBOT_TINT, (3, 1))
+    # A paint multiplies the rendered red, so dividing by a part's own red undoes its colour.
+    finger_parts = [finger + 1 for finger in FINGERS]
+    paints[:, finger_parts] = rng.uniform(*FINGER_BRIGHTNESS) / FINGER_GREY
+    hue = rng.random()
+    colour = hsv_to_rgb(hue, rng.uniform(*OBJECT_SATURATION), rng.uniform(*OBJECT_BRIGHTNESS))
+    paints[:, ROBOT_PARTS] = np.divide(colour, OBJECT_COLOUR[0])
+    return paints
+
+
+def shadow_pixels(
+    screen: np.ndarray, depth: np.ndarray, matrices: Matrices, light: np.ndarray, size: int
+) -> np.ndarray:
+    """Slide rendered points down the light onto the table, and find the pixels where they land."""
+    screen_with_depth = np.insert(screen, 2, 2 * depth - 1, axis=0)
+    x, y, z, w = np.linalg.inv(world_to_screen(matrices)) @ screen_with_depth
+    on_table = [x - light[0] * z, y - light[1] * z, w]
+    right, up, scale = np.linalg.inv(screen_to_table(matrices)) @ on_table
+    row = np.rint((1 - up / scale) * size / 2 - 1).clip(0, size - 1)
+    column = np.rint((1 + right / scale) * size / 2).clip(0, size - 1)
+    return (row * size + column).astype(int)
+
+
+def blur_and_noise(rng: np.random.Generator, image: np.ndarray) -> np.ndarray:
+    """A lens and a sensor: (3, H, W) in 0..1 -> uint8 (H, W, 3)."""
+    blur = np.float32(rng.uniform(*BLUR))
+    image[:, 1:-1] += blur * np.diff(image, 2, axis=1)  # a second difference pulls a pixel
+    image[:, :, 1:-1] += blur * np.diff(image, 2, axis=2)  # towards its two neighbours
+    noise = rng.random(image.shape, np.float32) - 0.5
+    image += noise * np.float32(MAX_NOISE * rng.random() ** 2)
+    return (255 * image.clip(0, 1)).astype(np.uint8).transpose(1, 2, 0)
+
+
+def random_surface(rng: np.random.Generator, points: np.ndarray) -> np.ndarray:
+    """(3, N): one colour with a pattern over it, at (2, N) points."""
+    hue = rng.random()
+    saturation = rng.uniform(*SURFACE_SATURATION)
+    brightness = rng.triangular(MIN_SURFACE_BRIGHTNESS, 1, 1)
+    colour = np.array(hsv_to_rgb(hue, saturation, brightness), np.float32)
+    contrast = rng.random() ** 2 * rng.normal(SURFACE_CONTRAST, CONTRAST_TINT, 3)
+    pattern = random_pattern(rng, points) - 0.5
+    return colour[:, None] + contrast.astype(np.float32)[:, None] * pattern
+
+
+def random_pattern(rng: np.random.Generator, points: np.ndarray) -> np.ndarray:
+    """The noise tile at (2, N) points, turned and stretched into blotches, speckle or grain."""
+    stretch = rng.normal(size=(2, 2)) * np.exp(rng.uniform(*PATTERN_LOG_STRETCH, (2, 1)))
+    offset = rng.uniform(0, TILE_SIZE, (2, 1))
+    row, column = (stretch @ points + offset).astype(int) & (TILE_SIZE - 1)  # a quick modulo
+    return noise_tile().take(TILE_SIZE * row + column)
 
 
 @functools.cache
-def open_arena(checkpoint: str | Path) -> tuple[Policy, LiftEnv]:
-    become_worker()
-    policy = load_policy(checkpoint)
-    return policy, LiftEnv(policy.spec.task, policy.spec.cams, policy.spec.image_size)
+def noise_tile() -> np.ndarray:
+    """A square of smooth noise, mostly within 0..1, whose opposite edges match."""
+    white_noise = np.random.default_rng(0).normal(size=(TILE_SIZE, TILE_SIZE))
+    along_a_side = np.fft.fftfreq(TILE_SIZE)
+    frequency = np.hypot(*np.meshgrid(along_a_side, along_a_side))
+    spectrum = np.fft.fft2(white_noise) / (frequency + TILE_LOWEST_FREQUENCY) ** 2
+    tile = np.fft.ifft2(spectrum).real
+    return (0.5 + TILE_DEVIATION * (tile - tile.mean()) / tile.std()).astype(np.float32)
 
 
-def play(checkpoint: str | Path, trial: Trial) -> tuple[float, list[np.ndarray]]:
-    """One trial's return and frames. It runs whole in one worker, so the number of workers cannot change it."""
-    policy, env = open_arena(checkpoint)
-    env.view, env.max_lifted_steps = trial.view, 1 if trial.stop_at_lift else EPISODE_STEPS
-    obs, _ = env.reset(seed=FIRST_TRIAL_SEED * (1 + trial.seed) + trial.index)
-    total, frames, over = 0.0, [], False
-    while not over:
-        if trial.film and env.lifted_steps < CONTROL_HZ:  # the film ends a second into the lift
-            frames.append(env.render())
-        obs, reward, _, over, _ = env.step(policy.act(obs["images"][None], obs["joints"][None])[0])
-        total += reward
-    return total, frames
+# ---- --init --------------------------------------------------------------------------------------
 
 
-def run_trials(checkpoint: str | Path, trials: list[Trial], workers: int) -> list[tuple[float, list[np.ndarray]]]:
-    with ProcessPoolExecutor(min(workers, len(trials))) as pool:
-        results = pool.map(functools.partial(play, checkpoint), trials)
-        return list(tqdm(results, "trials", len(trials), leave=False, disable=None))
+def start_from(earlier: Policy, student: Policy) -> None:
+    """Copy an earlier student's weights into this one, which then acts as that one did."""
+    weights = earlier.state_dict()
+    if earlier.spec != student.spec:
+        gains_joints = earlier.spec == replace(student.spec, joint_state=False)
+        require(gains_joints, f"--init has {earlier.spec}, but the flags ask for {student.spec}")
+        reads_joints = "encoder.project.0.0.weight"
+        weights[reads_joints] = F.pad(weights[reads_joints], (0, ARM_JOINTS))  # with zeros
+    student.load_state_dict(weights)
 
 
-def summarise(returns: list[float]) -> dict[str, Any]:
-    """The success rate with its 95% Wilson interval, and the mean return."""
-    n, rate, z = len(returns), float(np.mean(np.greater(returns, 0))), 1.96
-    centre, radius = rate + z**2 / (2 * n), z * math.sqrt(rate * (1 - rate) / n + z**2 / (4 * n**2))
-    interval = [round((centre + side * radius) / (1 + z**2 / n), 4) for side in (-1, 1)]
-    return {"success_rate": rate, "success_interval": interval, "mean_return": float(np.mean(returns)), "episodes": n}
+# ==== 5. Machinery ================================================================================
+
+# ---- This script's flags and saves ---------------------------------------------------------------
+
+PAPER: dict[str, Any] = {  # what --paper sets
+    "width": None,
+    "episode_steps": 100,
+    "lifted_steps": 100,
+    "views": 1,
+    "carry_share": 1.0,
+    "teacher_share": 0.0,
+    "augmentation": 1.0,
+    "early_updates": False,
+}
+LIMITS = {
+    "feat_weight": (0, 1000),
+    "teacher_steps": (0, 10**9),
+    "views": (1, 64),
+    "views_together": (1, 64),
+    "carry_share": (0.01, 1),
+    "teacher_share": (0, 1),
+    "augmentation": (0, 5),
+}
+TABLE_I = {  # the paper's success rates by teacher cameras, from the fixed view and random ones
+    1: {"cube": (93.0, 84.6)},
+    2: {"cube": (96.6, 88.7), "mug": (89.6, 77.0)},
+    3: {"cube": (99.0, 96.0), "mug": (91.6, 81.7)},
+}
+DEFAULT_TEACHER_CAMS = 3
+VERSION_1_FLAGS = {  # what those runs did without a flag
+    "views_together": 1,
+    "augmentation": 0.5,
+    "early_updates": True,
+}
 
 
-def describe(score: dict[str, Any]) -> str:
-    template = "success {success_rate:.1%} (95% interval {0:.1%} to {1:.1%}), mean return {mean_return:.0f}"
-    return template.format(*score["success_interval"], **score) + f", {score['episodes']} trials"
+def check_flags(args: Args) -> None:
+    check_run_flags(args)
+    check_limits(args, {"image_size": SPEC_LIMITS["image_size"]})
+    require(args.teacher != "", "--teacher is empty")
+    require(args.init != "", "--init is empty")
+    one_round = args.views * args.num_envs
+    require(args.buffer_size >= one_round, f"--buffer-size must hold one step's {one_round} views")
+    require(args.views_together <= args.batch_size, "--views-together must fit in --batch-size")
+
+    learning_steps = args.total_timesteps - (0 if args.early_updates else args.teacher_steps)
+    require(
+        args.resume or learning_steps > args.train_frequency,
+        "the run would make no update; raise --total-timesteps",
+    )
+    teacher_always_drives = args.teacher_steps >= args.total_timesteps
+    refuse_idle_run_flags(
+        args,
+        [
+            ("feat_weight", args.feat_loss == "none", "with --feat-loss none"),
+            ("feat_loss", args.feat_weight == 0, "with --feat-weight 0"),
+            ("carry_share", args.views == 1, "with one view of each state"),
+            ("views_together", args.views == 1, "with one view of each state"),
+            ("teacher_share", teacher_always_drives, "when --teacher-steps fills the run"),
+            ("teacher_steps", args.teacher_steps > args.total_timesteps, "above --total-timesteps"),
+            (
+                "teacher_steps",
+                args.teacher_share == 1 and args.early_updates,
+                "at --teacher-share 1",
+            ),
+            ("early_updates", args.teacher_steps == 0, "with --teacher-steps 0"),
+        ],
+    )
 
 
-def save_gif(checkpoint: str | Path, trials: list[Trial], workers: int, path: Path) -> None:
-    """Film trials side by side, four to a row."""
-    films = [frames for _, frames in run_trials(checkpoint, [replace(t, film=True) for t in trials], workers)]
-    size, columns = len(films[0][0]), min(len(films), 4)
-    sheets = []
-    for step in range(max(map(len, films))):
-        sheets.append(Image.new("RGB", (size * columns, size * math.ceil(len(films) / columns)), "white"))
-        for index, film in enumerate(films):
-            corner = (size * (index % columns), size * (index // columns))
-            sheets[-1].paste(Image.fromarray(film[min(step, len(film) - 1)]), corner)
-    sheets[0].save(path, save_all=True, append_images=sheets[1:], duration=1000 // CONTROL_HZ, loop=0)
+def upgrade_method_state(state: dict[str, Any]) -> None:
+    """Version 1 saved the student alone, and no state_id. A state's views have the same labels."""
+    state["model"] = {f"student.{name}": weight for name, weight in state["model"].items()}
+    features = state["replay"]["fields.teacher_features"]
+    starts_a_state = (features != features.roll(1, dims=0)).any(dim=1, keepdim=True)
+    state["replay"]["fields.state_id"] = (starts_a_state.cumsum(0) - 1).float()
 
 
-# <<< trials
+# ---- Finding the teacher -------------------------------------------------------------------------
 
-# >>> training (owner: teacher_sac.py) -----------------------------------------------------------------------
-LAUNCHED = time.monotonic()
+
+def named_teacher(args: Args) -> Checkpoint:
+    if args.teacher:
+        return read_checkpoint(args.teacher)
+    cams = args.teacher_cams or DEFAULT_TEACHER_CAMS
+    return read_shipped_checkpoint(f"teacher-{args.task}-{cams}cam")
+
+
+def find_teacher(args: Args, folder: RunFolder) -> Checkpoint:
+    """The teacher that the flags name, or the one with which a resumed run began."""
+    own_copy = folder.path / "teacher-copy.pt"
+    if own_copy.exists():
+        return read_checkpoint(own_copy)
+    if not folder.has_save:
+        return named_teacher(args)
+    with saved_state(folder) as state:
+        require(state["format_version"] == 1, f"{own_copy} is gone; put the teacher's file there")
+        weight_sum = state["teacher_checksum"]
+    return find_version_1_teacher(args, folder, weight_sum)
+
+
+def find_version_1_teacher(args: Args, folder: RunFolder, weight_sum: float) -> Checkpoint:
+    """Such a run kept only the sum of its teacher's weights, so look for the file that has it."""
+    # A shipped teacher that has been replaced stays in a folder under checkpoints/.
+    candidates = package_files("checkpoints/**/teacher-*.pt")
+    if args.teacher:  # a relative path probably began in a folder above the run's
+        homes = [Path.cwd(), *folder.path.resolve().parents]
+        candidates = [home / user_path(args.teacher) for home in homes] + candidates
+    for candidate in candidates:
+        with suppress(InputError, OSError):
+            checkpoint = read_checkpoint(candidate)
+            weights = checkpoint.load().parameters()
+            if math.isclose(sum(weight.double().sum().item() for weight in weights), weight_sum):
+                return checkpoint
+    raise InputError(
+        "the teacher's weights have changed since this run began; "
+        f"put the earlier ones at {folder.path / 'teacher-copy.pt'}"
+    )
+
+
+def load_teacher(args: Args, file: Checkpoint) -> Policy:
+    teacher = file.load()
+    spec = teacher.spec
+    require(spec.role == "teacher", f"{file} is a {spec.role}, not a teacher")
+    require(spec.task == args.task, f"{file} lifts the {spec.task}, but --task is {args.task}")
+    right_cameras = args.teacher_cams in (None, spec.cams)
+    require(right_cameras, f"{file} has {spec.cams} cameras, not {args.teacher_cams}")
+    return teacher
+
+
+# >>> optimiser (owner: teacher_sac.py)
+# ---- The optimiser, and updates on a GPU ---------------------------------------------------------
+
 Batch = dict[str, Tensor]
-
-
-@dataclass
-class RunArgs:
-    task: Literal["cube", "mug"] = "cube"
-    """the object to lift"""
-    seed: int = 1
-    """the same seed and flags give the same run on one CPU machine"""
-    run_dir: str | None = None
-    """the folder to write to; by default a new one under runs/"""
-    resume: bool = False
-    """carry on the interrupted run in --run-dir, with the flags that it had"""
-    paper: bool = False
-    """turn off every flag marked "departure", unless you also give it"""
-    joint_state: bool = False
-    """show the policy the arm's 7 joint angles too"""
-    buffer_size: int = 50_000
-    """steps (teacher) or views (student) that the replay buffer keeps"""
-    num_envs: int = min(max(CORES, 4), 16)
-    """simulators, each in its own process"""
-    threads: int = min(max(CORES // 2, 1), 8)
-    """threads for the updates, which run while the simulators step"""
-    cuda: bool = True
-    """train on a CUDA device if there is one"""
-    evals: int = 8
-    """evaluations during training, evenly spaced, for the learning curve"""
-    eval_episodes: int = 100
-    """trials in each evaluation, and in each final score"""
-    tensorboard: bool = False
-    """log to TensorBoard too"""
-    track: bool = False
-    """log to TensorBoard and mirror that to Weights & Biases"""
-    total_timesteps: int = 0  # each trainer sets these two
-    learning_rate: float = 0
-
-    def check(self) -> None:
-        """Refuse flags that do not go together."""
-
-
-Flags = TypeVar("Flags", bound=RunArgs)
-
-
-def parse_flags(defaults: Flags, paper: dict[str, Any], limits: dict[str, Any]) -> Flags:
-    """Read the command line over the defaults, the paper's settings, or the flags of the run to resume."""
-    parse = functools.partial(tyro.cli, type(defaults), description=__doc__.splitlines()[0])
-    args = parse(default=defaults)
-    if args.resume:
-        saved_file = Path(args.run_dir or "", "args.json")
-        require(args.run_dir and saved_file.is_file(), "--resume needs --run-dir with the folder of an earlier run")
-        saved = json.loads(saved_file.read_text())
-        require(saved.keys() <= vars(args).keys(), f"{args.run_dir} holds a run of another script")
-        args = parse(default=replace(defaults, **paper | saved))  # a departure that is newer than the run stays off
-        free = ("run_dir", "resume", "num_envs", "threads", "cuda", "tensorboard", "track")
-        for name, value in saved.items():
-            require(name in free or value == getattr(args, name), f"the run to resume has {flag(name)} {value}")
-    elif args.paper:
-        args = parse(default=replace(defaults, **paper))
-    shared = {"seed": (0, 2**32 - 1), "total_timesteps": (1, 10**9), "buffer_size": (100, 10**8), "evals": (0, 1000)}
-    shared |= {"num_envs": (1, 256), "threads": (1, 256), "eval_episodes": (1, 10**5), "batch_size": (2, 8192)}
-    shared |= {"train_frequency": (1, 1000), "episode_steps": (1, EPISODE_STEPS), "lifted_steps": (1, EPISODE_STEPS)}
-    for name, (low, high) in (shared | {"learning_rate": (0, 1), "width": (2, 512)} | limits).items():
-        value = getattr(args, name)
-        require(value is None or low <= value <= high, f"{flag(name)} must be from {low} to {high}")
-    require(args.buffer_size >= 4 * args.num_envs, "--buffer-size must be at least four times --num-envs")
-    for package, wanted in (("tensorboard", args.tensorboard or args.track), ("wandb", args.track)):
-        require(not wanted or find_spec(package), f"that logging needs `pip install {package}`")
-    args.check()
-    torch.manual_seed(args.seed)
-    torch.set_num_threads(args.threads)
-    # Once glibc has freed a block this large, it stops handing each update's tensors back to the system, which
-    # costs a fifth of the update in page faults. See the dynamic M_MMAP_THRESHOLD in mallopt(3).
-    np.empty(31 << 20, np.uint8)
-    return args
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+MIN_MUON_ROWS = 16  # a thinner matrix is an output layer, which Adam suits better
+MUON_MOMENTUM = 0.9
+ADAM_BETAS = (0.9, 0.99)
+ADAM_STEP_RMS = 0.2  # Muon's steps are scaled to this, so that one learning rate serves both
+NEWTON_SCHULZ_STEPS = 5
+NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)  # from Jordan et al.'s Muon
+CALLS_BEFORE_GRAPH = 3
 
 
 class Muon:
-    """Steps each weight matrix along its orthogonalised momentum, and the other parameters by Adam.
+    """Steps each weight matrix along its orthogonalised momentum, and other weights by Adam.
 
-    torch.optim.Muon takes no convolutions, and always works in bfloat16, which many CPUs emulate slowly.
+    torch.optim.Muon takes no convolutions, and works in bfloat16, which many CPUs emulate slowly.
     """
 
-    def __init__(self, parameters: list[Tensor]) -> None:
-        self.matrices: dict[torch.Size, list[Tensor]] = defaultdict(list)  # one shape, one batch
-        for weight in parameters:
-            self.matrices[weight.shape if weight.ndim > 1 and len(weight) >= 16 else torch.Size()].append(weight)
-        others, device = self.matrices.pop(torch.Size()), parameters[0].device
-        rate = torch.zeros((), device=device)  # a tensor, which a CUDA graph reads afresh
-        self.adam = torch.optim.Adam(others, rate, betas=(0.9, 0.99), fused=True, capturable=rate.is_cuda)
-        self.momenta = [torch.zeros_like(torch.stack(weights).flatten(2)) for weights in self.matrices.values()]
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self.weights = [weight for weight in parameters if weight.requires_grad]
+        by_shape = defaultdict(list)
+        others = []
+        for weight in self.weights:
+            if weight.ndim > 1 and len(weight) >= MIN_MUON_ROWS:
+                by_shape[weight.shape].append(weight)
+            else:
+                others.append(weight)
+        # Matrices of one shape form a group, and are orthogonalised together.
+        self.groups: list[list[Tensor]] = list(by_shape.values())
+        self.momenta = [torch.zeros_like(torch.stack(group).flatten(2)) for group in self.groups]
 
-    @property
-    def learning_rate(self) -> Tensor:
-        return self.adam.param_groups[0]["lr"]
+        # The rate is a tensor so that a CUDA graph reads its current value.
+        self.learning_rate = torch.zeros((), device=self.weights[0].device)
+        on_gpu = self.learning_rate.is_cuda
+        self.adam = torch.optim.Adam(
+            others, self.learning_rate, ADAM_BETAS, fused=True, capturable=on_gpu
+        )
+
+    def set_learning_rate(self, rate: float) -> None:
+        self.learning_rate.fill_(rate)
+
+    def zero_grad(self) -> None:
+        for weight in self.weights:
+            weight.grad = None
 
     @torch.no_grad()
     def step(self) -> None:
-        """Apply the gradients, and clear them."""
-        for (shape, weights), momentum in zip(self.matrices.items(), self.momenta, strict=True):
-            gradient = torch.stack([weight.grad for weight in weights]).flatten(2)  # type: ignore[misc]
-            direction = orthogonalise(gradient.lerp_(momentum.lerp_(gradient, 0.1), 0.9))  # Nesterov
-            steps = direction * (0.2 * math.sqrt(max(gradient.shape[1:])) * self.learning_rate)  # Adam's size
-            for weight, step in zip(weights, steps.reshape(-1, *shape), strict=True):
-                weight.sub_(step).grad = None
+        """Apply the gradients. A weight that has none stays as it is."""
+        for group, momentum in zip(self.groups, self.momenta, strict=True):
+            gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in group]
+            gradient = torch.stack(gradients).flatten(2)  # (matrices, rows, columns)
+            momentum.lerp_(gradient, 1 - MUON_MOMENTUM)
+            nesterov = gradient.lerp_(momentum, MUON_MOMENTUM)
+            scale = ADAM_STEP_RMS * math.sqrt(max(gradient.shape[1:]))
+            steps = orthogonalise(nesterov) * (scale * self.learning_rate)
+            for weight, step in zip(group, steps, strict=True):
+                if weight.grad is not None:
+                    weight.sub_(step.reshape(weight.shape))
         self.adam.step()
-        self.adam.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
         return {"momenta": self.momenta, "adam": self.adam.state_dict()["state"]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.momenta = [momentum.to(self.learning_rate.device, copy=True) for momentum in state["momenta"]]
-        self.adam.load_state_dict(self.adam.state_dict() | {"state": state["adam"]})
+        for momentum, saved in zip(self.momenta, state["momenta"], strict=True):
+            momentum.copy_(saved)
+        # Adam keeps the tensors that it is given, and those would keep their whole file mapped.
+        moments = {
+            index: {name: tensor.clone() for name, tensor in saved.items()}
+            for index, saved in state["adam"].items()
+        }
+        self.adam.load_state_dict(self.adam.state_dict() | {"state": moments})
+        self.adam.param_groups[0]["lr"] = self.learning_rate  # loading replaced it with a copy
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """Push the singular values of each matrix towards 1, by Newton-Schulz steps with Muon's coefficients."""
-    if matrices.shape[1] > matrices.shape[2]:
+    """Push the singular values of each matrix towards 1, by Newton-Schulz iteration."""
+    _, rows, columns = matrices.shape
+    if rows > columns:  # the smaller Gram matrix is cheaper
         return orthogonalise(matrices.mT).mT
-    x = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(fastest_float(matrices.device))
-    for _ in range(5):
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
+    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    x = x.to(fastest_float(matrices.device))
+    for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # b G + c G^2
+        x = torch.baddbmm(x, polynomial, x, beta=a)  # a X + (b G + c G^2) X
     return x.float()
 
 
-def to_device(arrays: dict[str, np.ndarray], device: torch.device) -> Batch:
+def to_device(arrays: Mapping[str, Any], device: torch.device) -> Batch:
     batch = {name: torch.from_numpy(array) for name, array in arrays.items()}
-    if device.type == "cuda":
-        return {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in batch.items()}
-    return batch
+    if device.type != "cuda":
+        return batch
+    return {name: value.pin_memory().to(device, non_blocking=True) for name, value in batch.items()}
+
+
+def as_metrics(**losses: Tensor) -> Batch:
+    return {f"losses/{name}": value.detach() for name, value in losses.items()}
 
 
 def graphed(update: Callable[[Batch], Batch], device: torch.device) -> Callable[[Batch], Batch]:
-    """On a GPU, record `update` as a CUDA graph after three plain calls, and replay it from then on."""
+    """On a GPU, record `update` as a CUDA graph after a few plain calls, and then replay that."""
     if device.type != "cuda":
         return update
-    graph, calls = torch.cuda.CUDAGraph(), itertools.count()
-    inputs: Batch = {}
+    graph = torch.cuda.CUDAGraph()
+    calls = itertools.count()
+    inputs: Batch = {}  # the graph always reads and writes these same tensors
     outputs: Batch = {}
 
-    def replay(batch: Batch) -> Batch:
-        if next(calls) < 3:
+    def replay_graph(batch: Batch) -> Batch:
+        if next(calls) < CALLS_BEFORE_GRAPH:
             return update(batch)
         if not inputs:
             inputs.update(batch)
@@ -727,545 +1282,1299 @@ def graphed(update: Callable[[Batch], Batch], device: torch.device) -> Callable[
         graph.replay()
         return outputs
 
-    return replay
+    return replay_graph
 
 
-def save_atomically(content: Any, path: Path) -> None:
-    """A kill or a full disk leaves the previous file whole."""
-    partial = path.with_suffix(".partial")
+# <<< optimiser 9bdcf40c
+
+# >>> training (owner: teacher_sac.py)
+# ---- Flags ---------------------------------------------------------------------------------------
+
+RUN_LIMITS = {
+    "seed": (0, 2**32 - 1),
+    "total_timesteps": (1, 10**9),
+    "buffer_size": (100, 10**8),
+    "num_envs": (1, 256),
+    "threads": (1, 256),
+    "evals": (0, 1000),
+    "eval_episodes": (1, 10**5),
+    "batch_size": (2, 8192),
+    "train_frequency": (1, 1000),
+    "learning_rate": (0, 1),
+    "episode_steps": (1, EPISODE_STEPS),
+    "lifted_steps": (1, EPISODE_STEPS),
+}
+FREE_ON_RESUMING = ("run_dir", "resume", "num_envs", "threads", "cuda", "tensorboard", "track")
+BASE_GIGABYTES = 1.0  # torch, the networks and a batch
+ENV_GIGABYTES = 0.05
+
+
+def parse_flags(argv: Sequence[str]) -> Args:
+    """Read a command line over the defaults, the paper's values, or the run to resume."""
+
+    def parse(defaults: Args) -> Args:
+        return tyro.cli(Args, args=argv, default=defaults, description=__doc__.splitlines()[0])
+
+    args = parse(Args())
+    if args.resume:
+        args = parse(saved_flags(args.run_dir))
+    elif args.paper:
+        args = parse(Args(**PAPER))
+    check_flags(args)
+    return args
+
+
+def saved_flags(run_dir: str | None) -> Args:
+    file = user_path(run_dir or "") / "args.json"
+    require(run_dir and file.is_file(), "--resume needs --run-dir with an earlier run's folder")
     try:
-        with partial.open("wb") as file:
-            if path.suffix == ".json":
-                file.write(json.dumps(content, indent=1).encode())
-            else:
-                torch.save(content, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, RuntimeError) as error:  # torch wraps a failed write in a RuntimeError
-        partial.unlink(missing_ok=True)
-        raise OSError(f"cannot write {path}: {error.__context__ or error}") from error
+        saved = VERSION_1_FLAGS | json.loads(file.read_bytes())
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{file} is damaged: {error}") from None
+    require(saved.keys() == vars(Args()).keys(), f"{run_dir} holds a run of another script")
+    return Args(**saved)
 
 
-class Run:
-    """All that surrounds the algorithm: the workers, the run folder, logs, evaluations, saves and resuming."""
-
-    def __init__(
-        self,
-        args: RunArgs,
-        policy: Policy,
-        model: nn.Module,
-        replay: ReplayBuffer,
-        view: View,
-        about: str,
-        teacher_checksum: float = 0,
-    ) -> None:
-        """`model` holds all that is trained, the policy included. The learning curve is measured from `view`."""
-        self.teacher_checksum = teacher_checksum
-        self.args, self.policy, self.replay, self.view, self.about = args, policy, replay, view, about
-        self.device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-        self.model = model.to(self.device)
-        self.optimizer = Muon([weight for weight in model.parameters() if weight.requires_grad])
-        self.step = self.updates = self.episodes = 0
-        self.spread = 0.0  # the student's curriculum
-        self.rows: list[dict[str, float]] = []
-        self.returns: deque[float] = deque(maxlen=50)  # of the latest training episodes
-        self.open_returns = np.zeros(args.num_envs)
-        self.launched, self.eval_seconds, self.stop_signal = LAUNCHED, 0.0, 0
-
-        name = f"{args.task}__{policy.spec.role}__{args.seed}__{int(time.time())}_{os.getpid()}"
-        self.folder = Path(args.run_dir or f"runs/{name}")
-        self.folder.mkdir(parents=True, exist_ok=True)
-        try:  # the system drops this lock however the process ends
-            fcntl.flock(os.open(self.folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another run is writing to {self.folder}") from None
-        require(not (self.folder / "result.json").exists(), f"{self.folder} holds a finished run")
-        taken = any((self.folder / file).exists() for file in ("args.json", "policy.pt", "metrics.jsonl"))
-        require(args.resume or not taken, f"{self.folder} holds a run; add --resume or name another folder")
-        if args.resume and (self.folder / "state.pt").exists():
-            self.restore()
-        save_atomically(asdict(args), self.folder / "args.json")
-        self.rng = np.random.default_rng([args.seed, self.step])
-        self.earlier_cpu_seconds = max((row.get("cpu_seconds", 0) for row in self.rows), default=0)
-
-    def __enter__(self) -> Self:
-        gigabytes = self.replay.nbytes / 1e9 + 0.7 + 0.03 * self.args.num_envs
-        print(f"{self.about}; on {self.device}; needs up to {gigabytes:.1f} GB; writing to {self.folder}", flush=True)
-        if self.args.track:
-            import wandb
-
-            wandb.init(project="viewdistill", name=self.folder.name, config=vars(self.args), sync_tensorboard=True)
-        self.writer = None
-        if self.args.tensorboard or self.args.track:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self.writer = SummaryWriter(str(self.folder), purge_step=self.step + 1)
-            self.writer.add_text("hyperparameters", "    " + json.dumps(vars(self.args)))
-        self.log_file = (self.folder / "metrics.jsonl").open("w")  # rows newer than the last save are dropped
-        self.log_file.writelines(json.dumps(row) + "\n" for row in self.rows)
-        self.bar = tqdm(total=self.args.total_timesteps, initial=self.step, unit="step", smoothing=0, mininterval=1)
-        self.next_save = time.monotonic() + 30
-        for number in (signal.SIGINT, signal.SIGTERM):  # stop between updates, when the state is whole
-            signal.signal(number, lambda received, _: setattr(self, "stop_signal", received))
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.bar.close()
-        self.log_file.close()
-        if self.writer:
-            self.writer.close()
-        for worker in multiprocessing.active_children():
-            worker.kill()
-        if hasattr(self, "envs"):
-            self.envs.closed = True  # gymnasium's own clean-up would wait for a dead worker
-        if isinstance(error, KeyboardInterrupt | EOFError | ConnectionError | BrokenExecutor):
-            self.save()
-            cause = "interrupted" if self.stop_signal else "error: a simulator process died, perhaps out of memory"
-            print(f"{cause}; carry on with --resume --run-dir {shlex.quote(str(self.folder))}", file=sys.stderr)
-            sys.exit(128 + self.stop_signal if self.stop_signal else 1)
-
-    def start_envs(self, make_env: Callable[[], LiftEnv]) -> tuple[gym.vector.AsyncVectorEnv, Observation]:
-        """After an episode's final frame, an env ignores the next action and starts a new episode."""
-
-        def make_worker_env() -> LiftEnv:
-            become_worker()
-            env = make_env()
-            env.set_wrapper_attr("process_time", time.process_time)  # for `log`
-            return env
-
-        self.envs = gym.vector.AsyncVectorEnv([make_worker_env] * self.args.num_envs)
-        return self.envs, self.envs.reset(seed=int(self.rng.integers(2**62)))[0]
-
-    def updates_until(self, total: int) -> Iterator[int]:
-        """Count the updates that are due. The learning rate holds for half of the run, then falls to zero."""
-        self.optimizer.learning_rate.fill_(self.args.learning_rate * min(1, 2 * (1 - self.progress)))
-        while not self.stop_signal and self.updates < total:
-            yield self.updates
-            self.updates += 1
-        if self.stop_signal:
-            raise KeyboardInterrupt
-
-    @property
-    def progress(self) -> float:
-        return self.step / self.args.total_timesteps
-
-    @property
-    def success_rate(self) -> float:
-        return sum(total > 0 for total in self.returns) / max(len(self.returns), 1)
-
-    def advance(self, stepped: np.ndarray, reward: np.ndarray, final: np.ndarray, metrics: dict[str, Any]) -> None:
-        """Count one step of the envs, then log, evaluate and save when each is due."""
-        before, self.step = self.step, self.step + int(stepped.sum())
-        self.bar.update(min(self.step, self.bar.total) - self.bar.n)
-        self.open_returns += reward
-        self.returns.extend(self.open_returns[final].tolist())
-        self.open_returns[final] = 0
-        self.episodes += int(final.sum())
-        row = {tag: float(value) for tag, value in metrics.items()}
-        for tag, value in row.items():
-            require(math.isfinite(value), f"{tag} is {value} at step {self.step}; try a lower --learning-rate")
-
-        def due(times_a_run: int) -> bool:
-            total = self.args.total_timesteps
-            return min(self.step, total) * times_a_run // total > before * times_a_run // total
-
-        if due(self.args.evals):
-            started = time.monotonic()
-            row["eval/success_rate"] = self.score(TUNING_SEED, self.view, stop_at_lift=True)["success_rate"]
-            self.eval_seconds += time.monotonic() - started
-        if due(100) or due(self.args.evals):
-            self.log(row)
-        if (started := time.monotonic()) > self.next_save:
-            self.save()
-            self.next_save = time.monotonic() + max(60, 40 * (time.monotonic() - started))  # 2.5% of the time
-
-    def log(self, row: dict[str, float]) -> None:
-        seconds = time.monotonic() - self.launched
-        row |= {"charts/SPS": self.step / seconds, "eval/seconds": self.eval_seconds}
-        if self.returns:
-            row["charts/episodic_return"] = float(np.mean(self.returns))
-            row["charts/success_rate"] = self.success_rate
-        self.rows.append({"step": self.step, "seconds": seconds, **row})  # first, as SIGTERM may have ended the workers
-        in_workers = sum(self.envs.call("process_time"))
-        self.rows[-1]["cpu_seconds"] = self.earlier_cpu_seconds + time.process_time() + in_workers
-        print(json.dumps(self.rows[-1]), file=self.log_file, flush=True)
-        scores = [f", {old['eval/success_rate']:.0%} in trials" for old in self.rows if "eval/success_rate" in old]
-        self.bar.set_postfix_str(f"success {self.success_rate:.0%} in training{''.join(scores[-1:])}")
-        if self.writer:
-            for tag, value in row.items():
-                self.writer.add_scalar(tag, value, self.step)
-
-    def score(self, seed: int, view: View, stop_at_lift: bool = False) -> dict[str, Any]:
-        """Write policy.pt and run trials of that file, so that what is scored is what is shipped."""
-        self.save_policy()
-        trials = [Trial(seed, index, view, stop_at_lift) for index in range(self.args.eval_episodes)]
-        return summarise([total for total, _ in run_trials(self.folder, trials, min(CORES, self.args.num_envs))])
-
-    def save_policy(self) -> None:
-        weights = {name: weight.half().cpu() for name, weight in self.policy.state_dict().items()}
-        require(all(weight.isfinite().all() for weight in weights.values()), f"non-finite weights at step {self.step}")
-        saved = {"format_version": FORMAT_VERSION, "scene_version": SCENE_VERSION, "spec": asdict(self.policy.spec)}
-        saved |= {"weights": weights, "reference_frame": self.policy.reference_frame, "args": asdict(self.args)}
-        save_atomically(saved, self.folder / "policy.pt")
-
-    def save(self) -> None:
-        counters = ("step", "updates", "episodes", "spread", "rows", "eval_seconds")
-        state: dict[str, Any] = {"format_version": FORMAT_VERSION, "seconds": time.monotonic() - self.launched}
-        state["counters"] = {name: getattr(self, name) for name in counters}
-        state["teacher_checksum"] = self.teacher_checksum
-        state |= {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
-        state["replay"] = {name: torch.from_numpy(array) for name, array in self.replay.state_dict().items()}
-        self.save_policy()
-        save_atomically(state, self.folder / "state.pt")
-
-    def restore(self) -> None:
-        try:
-            state = torch.load(self.folder / "state.pt", map_location="cpu", weights_only=True, mmap=True)
-            self.model.load_state_dict(state["model"])
-            self.optimizer.load_state_dict(state["optimizer"])
-            self.replay.load_state_dict({name: tensor.numpy() for name, tensor in state["replay"].items()})
-        except Exception as error:
-            raise InputError(f"{self.folder / 'state.pt'} is damaged ({type(error).__name__})") from error
-        same_teacher = state.get("teacher_checksum", self.teacher_checksum) == self.teacher_checksum
-        require(same_teacher, "the teacher's weights have changed since this run began; put the earlier ones back")
-        vars(self).update(state["counters"])
-        self.launched -= state["seconds"]
-
-    def finish(self, paper_scores: tuple[float | None, float | None] | None) -> None:
-        """Score the last weights from both views, and draw the curve and the GIF."""
-        self.bar.close()
-        for number in (signal.SIGINT, signal.SIGTERM):  # no update is left to protect
-            signal.signal(number, signal.default_int_handler)
-        self.stop_signal = signal.SIGINT
-        result = {"fixed": self.score(REPORTING_SEED, "fixed"), "random": self.score(REPORTING_SEED, "random")}
-        for (view, score), paper in zip(result.items(), paper_scores or (None, None), strict=True):
-            beside = "" if paper is None else f"; the paper, in its own scene: {paper}%"
-            print(f"{view} view: {describe(score)}{beside}")
-        figure = Figure(figsize=(6, 3.5), layout="constrained")
-        axes = figure.add_subplot(xlabel="control steps", ylabel="success rate", ylim=(-0.02, 1.02))
-        for tag, style, label in (("charts", "-", "training episodes"), ("eval", "o-", "evaluation trials")):
-            rows = [row for row in self.rows if f"{tag}/success_rate" in row]
-            axes.plot([row["step"] for row in rows], [row[f"{tag}/success_rate"] for row in rows], style, label=label)
-        axes.legend()
-        figure.savefig(self.folder / "curve.png", dpi=120)
-        trials = [Trial(TUNING_SEED, index, self.view) for index in range(min(4, self.args.eval_episodes))]
-        save_gif(self.folder, trials, CORES, self.folder / "rollout.gif")
-        save_atomically(result, self.folder / "result.json")
-        (self.folder / "state.pt").unlink(missing_ok=True)
-        print(*(self.folder / file for file in ("policy.pt", "curve.png", "rollout.gif")), sep="\n")
+def check_run_flags(args: Args) -> None:
+    check_limits(args, RUN_LIMITS | {"width": SPEC_LIMITS["width"]} | LIMITS)
+    require(args.run_dir != "", "--run-dir is empty")
+    require(
+        args.buffer_size >= 4 * args.num_envs, "--buffer-size must be 4 times --num-envs or more"
+    )
+    needed = {"tensorboard": args.tensorboard or args.track, "wandb": args.track}
+    for package in filter(needed.get, needed):
+        require(importlib.util.find_spec(package), f"that logging needs `pip install {package}`")
+    if args.resume:
+        for name, value in vars(saved_flags(args.run_dir)).items():
+            unchanged = name in FREE_ON_RESUMING or value == getattr(args, name)
+            require(unchanged, f"the run to resume has {flag(name)} {value}")
 
 
-# <<< training
+def refuse_idle_run_flags(args: Args, rules: list[tuple[str, object, str]]) -> None:
+    """Refuse the flags that these rules, or those of both trainers, show to have no effect."""
+    if args.resume:  # its flags are no longer a choice
+        return
+    as_ours = all(getattr(args, name) == getattr(Args(), name) for name in PAPER)
+    require(not (args.paper and as_ours), "--paper has no effect when every departure is set")
+    never_reached = args.episode_steps <= args.lifted_steps < EPISODE_STEPS
+    shared = [("lifted_steps", never_reached, "at or above --episode-steps")]
+    refuse_idle_flags(args, Args(**PAPER) if args.paper else Args(), [*rules, *shared])
 
-# ---- Flags -------------------------------------------------------------------------------------------------
+
+def gigabytes_needed(args: Args) -> float:
+    frames = args.buffer_size * math.prod(image_shape(args)) / 1e9
+    return frames + BASE_GIGABYTES + ENV_GIGABYTES * args.num_envs
+
+
+# ---- Simulators and counters ---------------------------------------------------------------------
+
+MAX_TRAINING_SEED = 2**62  # below FIRST_TRIAL_SEED
+RECENT_EPISODES = 50
+MMAP_THRESHOLD_BYTES = 31 << 20  # just under the most to which glibc raises it
+
+
+@contextmanager
+def start_envs(make_env: Callable[[], LiftEnv], count: int) -> Iterator[gym.vector.AsyncVectorEnv]:
+    """Run each env in a process of its own, until the block ends."""
+
+    def make_worker_env() -> gym.Env:
+        become_worker()
+        env: gym.Env = gym.wrappers.RecordEpisodeStatistics(make_env())
+        env.set_wrapper_attr("process_time", time.process_time)  # for the log
+        return env
+
+    # Once glibc has freed a block this large, it stops handing each update's tensors back to the
+    # system, which costs a fifth of the update. See M_MMAP_THRESHOLD in mallopt(3).
+    np.empty(MMAP_THRESHOLD_BYTES, np.uint8)
+    envs = gym.vector.AsyncVectorEnv([make_worker_env] * count, context=PROCESS_START)
+    try:
+        yield envs
+    except (EOFError, ConnectionError):
+        raise ChildProcessError(WORKER_DIED) from None
+    finally:
+        for process in envs.processes:
+            process.kill()
+            process.join()
+        envs.closed = True  # gymnasium's own clean-up would wait for a dead worker
 
 
 @dataclass
-class Args(RunArgs):
-    teacher_cams: Literal[1, 2, 3] | None = None
-    """learn from the shipped teacher with this many cameras (3, unless --teacher is given)"""
-    teacher: str | None = None
-    """learn from this checkpoint instead: a file, a run folder or a shipped name"""
-    feat_loss: Literal["mse", "sim", "none"] = "mse"
-    """match the teacher's features (Eq. 8), their pairwise similarities (Eq. 6), or only its actions"""
-    feat_weight: float = 1.0
-    """the feature loss's weight beside the action loss"""
-    curriculum: Literal["linear", "adaptive", "none"] = "linear"
-    """widen the camera's range on a schedule, as success allows, or not at all: full range from the start"""
-    image_size: int = 84
-    """the side of the student's frames, in pixels"""
-    domain_rand: bool = False
-    """vary the look of the student's scene and the arm's lag, for a real arm; it needs a longer run"""
-    init: str | None = None
-    """start from this student's weights, to train it further, on another scene, or with joint angles"""
-    total_timesteps: int = 66_000
-    """control steps, over all envs"""
-    teacher_steps: int = 500
-    """control steps in which the teacher drives, before the student first does"""
-    train_frequency: int = 5
-    """control steps for each update"""
-    batch_size: int = 96
-    """views in an update"""
-    learning_rate: float = 2e-3
-    """for the first half of the run; it then falls to zero"""
-    width: int | None = 64
-    """departure: channels in the encoder (paper: None, the teacher's)"""
-    episode_steps: int = 36
-    """departure: cut training episodes at this length (paper: 100)"""
-    lifted_steps: int = 2
-    """departure: cut most of them after this many lifted steps too (paper: 100)"""
-    views: int = 8
-    """departure: store each state from this many random cameras (paper: 1)"""
-    carry_share: float = 0.25
-    """departure: draw only this share of the views once the object is off the table (paper: 1)"""
-    teacher_share: float = 0.2
-    """departure: the share of later steps in which the teacher drives (paper: 0)"""
+class Progress:
+    """How far a run has come. All of it is saved."""
 
-    def check(self) -> None:
-        least = self.views * self.num_envs
-        require(self.buffer_size >= least, f"--buffer-size must hold the {least} views of one step")
+    total_steps: int
+    step: int = 0
+    updates: int = 0
+    episodes: int = 0
+    states: int = 0  # that the envs have shown, final ones included
+    spread: float = 0.0  # the student's curriculum
+    recent_returns: list[float] = field(default_factory=list)
+    rows: list[dict[str, float]] = field(default_factory=list)  # of the log
+    earlier_seconds: float = 0.0  # before this sitting
+    eval_seconds: float = 0.0
 
+    def __post_init__(self) -> None:
+        self.started = time.monotonic()
+        self.cpu_started = time.process_time()
 
-PAPER = {"width": None, "episode_steps": 100, "lifted_steps": 100, "views": 1, "carry_share": 1.0, "teacher_share": 0.0}
-LIMITS = {"feat_weight": (0, 1000), "image_size": (32, 256), "teacher_steps": (0, 10**9), "carry_share": (0.01, 1)}
-LIMITS |= {"views": (1, 64), "teacher_share": (0, 1)}
-TABLE_I = {  # the paper's success rates by the teacher's cameras, from the fixed view and from random ones
-    1: {"cube": (93.0, 84.6)},
-    2: {"cube": (96.6, 88.7), "mug": (89.6, 77.0)},
-    3: {"cube": (99.0, 96.0), "mug": (91.6, 81.7)},
-}
+    def count(self, stepped: np.ndarray, info: dict[str, Any]) -> None:
+        """Count one round of the envs, and the episodes that it ended."""
+        self.step += int(stepped.sum())
+        self.states += len(stepped)
+        if "episode" in info:  # from gymnasium's RecordEpisodeStatistics
+            returns = info["episode"]["r"][info["_episode"]].tolist()
+            self.episodes += len(returns)
+            self.recent_returns = (self.recent_returns + returns)[-RECENT_EPISODES:]
 
-# ---- What the student sees ---------------------------------------------------------------------------------
+    @property
+    def fraction(self) -> float:
+        return self.step / self.total_steps
+
+    @property
+    def seconds(self) -> float:
+        return self.earlier_seconds + time.monotonic() - self.started
+
+    @property
+    def success_rate(self) -> float:
+        """Of the recent training episodes."""
+        successes = sum(total > 0 for total in self.recent_returns)
+        return successes / max(len(self.recent_returns), 1)
+
+    def is_due(self, times_a_run: int, tag: str) -> bool:
+        """Whether one of so many evenly spaced steps has passed since this tag was last logged."""
+        last_step = next((row["step"] for row in reversed(self.rows) if tag in row), 0)
+
+        def times_until(step: float) -> float:
+            return min(step, self.total_steps) * times_a_run // self.total_steps
+
+        return times_until(self.step) > times_until(last_step)
 
 
-class StudentEnv(LiftEnv):
-    """The teacher's frames, and `views` of the same state for the student, which acts from the first."""
+# ---- The run folder and its log ------------------------------------------------------------------
 
-    def __init__(self, args: Args, teacher: PolicySpec, spread: float) -> None:
-        super().__init__(args.task, teacher.cams, teacher.image_size, "fixed", args.episode_steps, args.lifted_steps)
-        self.args, self.spread = args, spread
-        views = gym.spaces.Box(0, 255, (args.views, args.image_size, args.image_size, 3), np.uint8)
-        self.observation_space["views"] = views
-        self.observation_space["drawn"] = gym.spaces.Discrete(args.views + 1)  # the views after these are blank
-
-    def reset(self, **kwargs: Any) -> tuple[Observation, dict]:
-        obs, info = super().reset(**kwargs)
-        # Holding on is easy, but must be seen now and then: high up, the hand leaves the frame.
-        self.max_lifted_steps = EPISODE_STEPS if self.np_random.random() < 0.15 else self.args.lifted_steps
-        return obs, info
-
-    def observe(self) -> Observation:
-        carrying = self.object_pose()[2] > REST_HEIGHT[self.task] + 0.03
-        drawn = math.ceil(self.args.views * (self.args.carry_share if carrying else 1))
-        cameras = [Camera.random(self.np_random, self.spread) for _ in range(drawn)]
-        if self.steps == 0:  # Lines 14-15: the camera that it acts from moves only between episodes
-            self.student_camera = cameras[0]
-        views = np.zeros((self.args.views, self.args.image_size, self.args.image_size, 3), np.uint8)
-        views[:drawn] = [self.student_view(camera) for camera in [self.student_camera, *cameras[1:]]]
-        return super().observe() | {"views": views, "drawn": np.array(drawn)}
-
-    def student_view(self, camera: Camera) -> np.ndarray:
-        return self.photograph(camera.matrices(), self.args.image_size)
+LOG_ROWS = 100
 
 
-CURRICULUM_EPISODES = 50
+class RunFolder:
+    """Where a run writes. Making one checks that nothing would be lost, and changes nothing."""
+
+    def __init__(self, args: Args, role: str) -> None:
+        self.args = args
+        new_name = f"runs/{args.task}__{role}__{args.seed}__{time.time_ns()}"
+        self.path = user_path(args.run_dir or new_name)
+        self.log_path = self.path / "metrics.jsonl"
+        if self.log_path.exists():
+            with self.locked_log():
+                pass
+        self.check_contents()
+
+    @property
+    def has_save(self) -> bool:
+        return (self.path / "state.pt").exists()
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / "result.json").exists()
+
+    def check_contents(self) -> None:
+        require(not self.finished, f"{self.path} holds a finished run")
+        files = [self.path / name for name in RUN_FILES]
+        present = [file.name for file in files if file.exists() and file.stat().st_size > 0]
+        if not self.args.resume:
+            advice = "add --resume or name another folder"
+            require("args.json" not in present, f"{self.path} holds a run; {advice}")
+            require(not present, f"a run would overwrite {', '.join(present)} in {self.path}")
+        elif not self.has_save:
+            has_trained = "policy.pt" in present or "metrics.jsonl" in present
+            require(not has_trained, f"{self.path} has no state.pt, so its run cannot be resumed")
+
+    @contextmanager
+    def locked_log(self) -> Iterator[TextIO]:
+        """NFS honours a lock only on a file that is open for writing, so the log serves as one."""
+        with self.log_path.open("a") as file:
+            try:  # the system drops this lock however the process ends
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"another run is writing to {self.path}") from None
+            try:
+                yield file
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # even if a forked process still has the file
+
+    @contextmanager
+    def opened(self, input_copies: dict[str, bytes]) -> Iterator[None]:
+        """Make and lock the folder, and keep in it the flags and the inputs that resuming needs."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self.locked_log() as self.log_file:
+            self.check_contents()  # another run may have started meanwhile
+            self.write_json("args.json", asdict(self.args))
+            for name, content in input_copies.items():
+                if content:
+                    with self.replacing(name) as file:
+                        file.write(content)
+            yield
+
+    def write_json(self, name: str, content: Any) -> None:
+        with self.replacing(name) as file:
+            file.write(json.dumps(content, indent=1).encode())
+
+    @contextmanager
+    def replacing(self, name: str) -> Iterator[BinaryIO]:
+        """A file that takes this name once it is whole, so a kill or a full disk spares the last."""
+        path = self.path / name
+        partial = path.with_suffix(".partial")
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        except (OSError, RuntimeError) as error:  # torch wraps a failed write in a RuntimeError
+            raise OSError(f"cannot write {path}: {error.__context__ or error}") from error
+        finally:
+            partial.unlink(missing_ok=True)
 
 
-def next_spread(args: Args, spread: float, success_rate: float) -> float:
-    """The share of the camera's full range to use for the next 50 episodes."""
-    if args.curriculum == "none":
-        return 1.0
-    # Even if every episode runs to its limit, this many widenings fit in the first third of the run.
-    stages = max(1, args.total_timesteps // 3 // args.episode_steps // CURRICULUM_EPISODES)
-    if args.curriculum == "linear":
-        return min(spread + 1 / stages, 1.0)
-    return float(np.clip(spread + (2 if success_rate >= 0.6 else -1) / stages, 1 / stages, 1))
+class Log:
+    """The progress bar, metrics.jsonl, and TensorBoard or Weights & Biases if they are wanted."""
+
+    def __init__(
+        self, folder: RunFolder, progress: Progress, envs: gym.vector.AsyncVectorEnv, about: str
+    ) -> None:
+        self.folder = folder
+        self.progress = progress
+        self.envs = envs
+        self.about = about
+        self.earlier_cpu_seconds = max((row["cpu_seconds"] for row in progress.rows), default=0)
+        self.writer: Any = None
+        self.cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        gigabytes = gigabytes_needed(self.folder.args)
+        tell(f"{self.about}; needs up to {gigabytes:.1f} GB; writing to {self.folder.path}")
+        self.start_trackers()
+        self.folder.log_file.truncate(0)  # rows newer than the last save are dropped
+        for row in self.progress.rows:
+            self.write(row)
+        self.bar = tqdm(
+            total=self.progress.total_steps,
+            initial=min(self.progress.step, self.progress.total_steps),
+            unit="step",
+            smoothing=0,
+            mininterval=1,
+            file=Unbreakable(sys.stderr),
+        )
+        self.cleanup.callback(self.bar.close)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cleanup.close()
+
+    def start_trackers(self) -> None:
+        args = self.folder.args
+        if args.track:
+            import wandb
+
+            name = self.folder.path.name
+            wandb.init(project="viewdistill", name=name, config=vars(args), sync_tensorboard=True)
+            self.cleanup.callback(wandb.finish)
+        if args.tensorboard or args.track:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.writer = SummaryWriter(str(self.folder.path), purge_step=self.progress.step + 1)
+            self.cleanup.callback(self.writer.close)
+            self.writer.add_text("hyperparameters", "    " + json.dumps(vars(args)))
+
+    def record(self, metrics: Mapping[str, Any]) -> None:
+        """Move the bar and check the metrics. Write a row for an evaluation, or if one is due."""
+        progress = self.progress
+        values = {tag: float(value) for tag, value in metrics.items()}
+        for tag, value in values.items():
+            if not math.isfinite(value):
+                advice = "try a lower --learning-rate"
+                raise FloatingPointError(f"{tag} is {value} at step {progress.step}; {advice}")
+        if "eval/success_rate" in values or progress.is_due(LOG_ROWS, "step"):
+            self.add_row(values)
+        self.bar.update(min(progress.step, progress.total_steps) - self.bar.n)
+
+    def add_row(self, values: dict[str, float]) -> None:
+        progress = self.progress
+        seconds = progress.seconds
+        values["charts/SPS"] = progress.step / seconds
+        values["eval/seconds"] = progress.eval_seconds
+        if progress.recent_returns:
+            values["charts/episodic_return"] = float(np.mean(progress.recent_returns))
+            values["charts/success_rate"] = progress.success_rate
+        in_trainer = time.process_time() - progress.cpu_started
+        in_workers = sum(self.envs.call("process_time"))
+        cpu_seconds = self.earlier_cpu_seconds + in_trainer + in_workers
+
+        row = {"step": progress.step, "seconds": seconds, "cpu_seconds": cpu_seconds, **values}
+        progress.rows.append(row)
+        self.write(row)
+        if self.writer:
+            for tag, value in values.items():
+                self.writer.add_scalar(tag, value, progress.step)
+
+        status = f"success {progress.success_rate:.0%} in training"
+        _, scores = self.series("eval/success_rate")
+        if scores:
+            status += f", {scores[-1]:.0%} in trials"
+        self.bar.set_postfix_str(status)
+
+    def write(self, row: dict[str, float]) -> None:
+        print(json.dumps(row), file=self.folder.log_file, flush=True)
+
+    def series(self, tag: str) -> tuple[list[float], list[float]]:
+        """The steps at which a tag was logged, and its values."""
+        rows = [row for row in self.progress.rows if tag in row]
+        return [row["step"] for row in rows], [row[tag] for row in rows]
 
 
-# ---- Losses ------------------------------------------------------------------------------------------------
+class Unbreakable:
+    """A stream for the progress bar, which must not end the run when its reader has gone."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def write(self, text: str) -> None:
+        with printing_to(self.stream):
+            self.stream.write(text)
+            self.stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
 
 
-def cosine_similarities(features: Tensor) -> Tensor:
-    """Eq. 7: (B, FEATURES) -> (B, B)."""
-    directions = F.normalize(features, dim=1)
-    return directions @ directions.T
+# ---- Stopping, saving and resuming ---------------------------------------------------------------
+
+RUN_VERSION = 2
+FIRST_SAVE_SECONDS = 30
+SAVE_SECONDS = 60
+MAX_SAVING_SHARE = 0.025  # of a run's time; a large buffer is saved less often
 
 
-def feature_loss(kind: str, student: Tensor, teacher: Tensor) -> Tensor:
-    if kind == "mse":
-        return F.mse_loss(student, teacher)  # Eq. 8
-    if kind == "sim":
-        return F.mse_loss(cosine_similarities(student), cosine_similarities(teacher))  # Eq. 6
-    return student.new_zeros(())
+class StopSignals:
+    """Turns a signal into `Stopped`, but only where the run's state is whole and can be saved."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self.may_raise = False
+        self.old_handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():  # no other gets signals
+            for number in STOP_SIGNALS:
+                under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+                if not under_nohup:
+                    self.old_handlers[number] = signal.signal(number, self.receive)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        for number, handler in self.old_handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        if isinstance(error, ChildProcessError):  # a SIGTERM to the whole group ends workers too
+            self.raise_if_requested()
+
+    def receive(self, number: int, frame: object) -> None:
+        self.received = self.received or number
+        if self.may_raise:
+            self.raise_if_requested()
+
+    def raise_if_requested(self) -> None:
+        if self.received:
+            self.may_raise = False  # a second Ctrl-C must not cut the save short
+            raise Stopped(self.received) from None
+
+    @contextmanager
+    def allowed(self) -> Iterator[None]:
+        """A signal that has come, or that comes within this block, stops the run at once."""
+        try:
+            self.may_raise = True
+            self.raise_if_requested()
+            yield
+        finally:
+            self.may_raise = False
 
 
-def distill(student: Policy, optimizer: Muon, args: Args, batch: Batch) -> Batch:
-    """Line 11: one update, in which both losses reach the encoder."""
-    action, features = student(batch["images"], batch["joints"])
-    action_loss = F.mse_loss(action, batch["teacher_action"])  # Eq. 5
-    features_loss = feature_loss(args.feat_loss, features, batch["teacher_features"])
-    loss = action_loss + args.feat_weight * features_loss
-    loss.backward()
-    optimizer.step()
-    losses = {"losses/loss": loss, "losses/distill_loss": action_loss, "losses/feature_loss": features_loss}
-    return {tag: value.detach() for tag, value in losses.items()}
+@dataclass
+class TrainingState:
+    """All that changes as a run goes on. `model` is everything trained, the policy included."""
+
+    policy: Policy
+    model: nn.Module
+    optimizer: Muon
+    replay: ReplayBuffer
+    progress: Progress
+
+    def as_dict(self) -> dict[str, Any]:
+        replay = self.replay.state_dict()
+        return {
+            "format_version": RUN_VERSION,
+            "progress": asdict(self.progress) | {"earlier_seconds": self.progress.seconds},
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "replay": {name: torch.from_numpy(array) for name, array in replay.items()},
+        }
+
+    def restore(self, folder: RunFolder) -> None:
+        with saved_state(folder) as state:
+            if state["format_version"] == 1:
+                upgrade_state(state)
+            check_fit(self.model, state["model"], f"{folder.path / 'state.pt'}")
+            self.model.load_state_dict(state["model"])
+            self.optimizer.load_state_dict(state["optimizer"])
+            self.replay.load_state_dict(state["replay"])
+            vars(self.progress).update(state["progress"])
 
 
-# ---- Beyond the paper: --domain-rand -------------------------------------------------------------------------
+@contextmanager
+def saved_state(folder: RunFolder) -> Iterator[dict[str, Any]]:
+    """The contents of state.pt. An error in reading or using them is reported as damage."""
+    file = folder.path / "state.pt"
+    try:
+        state = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        version = state["format_version"]
+        require(
+            version in range(1, RUN_VERSION + 1),
+            f"{file} has format_version {version}; this code reads 1 to {RUN_VERSION}",
+        )
+        yield state
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # a damaged file can fail anywhere in zip, pickle or torch
+        raise InputError(f"{file} is damaged ({type(error).__name__})") from error
 
 
-class RandomisedEnv(StudentEnv):
-    """--domain-rand: each student view has a look of its own. The teacher keeps its plain scene."""
+def upgrade_state(state: dict[str, Any]) -> None:
+    """Bring a saved run of version 1 to version 2, in place."""
+    progress = state["progress"] = state.pop("counters")
+    progress["earlier_seconds"] = state["seconds"]
+    progress["states"] = len(state["replay"]["images"])  # above every state_id in the buffer
+    cpu_seconds = 0.0
+    for row in progress["rows"]:  # a stop could leave a row without this
+        cpu_seconds = row.setdefault("cpu_seconds", cpu_seconds)
 
-    def reset(self, **kwargs: Any) -> tuple[Observation, dict]:
-        obs, info = super().reset(**kwargs)
-        self.reach, self.fingers_open = self.np_random.uniform(0.35, 1), True
-        return obs, info
-
-    def move(self, pose: np.ndarray, open_fingers: bool) -> None:
-        """A real arm covers only part of a step, and real_robot.py holds it while the fingers move."""
-        here = self.hand_pose()
-        if open_fingers != self.fingers_open:
-            super().move(here, open_fingers)
-        self.fingers_open = open_fingers
-        super().move(here + self.reach * (pose - here), open_fingers)
-
-    def student_view(self, camera: Camera) -> np.ndarray:
-        """Repaint a render, part by part. Until the last step, an image is (3, pixels) in 0..1."""
-        rng, size, matrices = self.np_random, self.args.image_size, camera.matrices()
-        light = np.array([*rng.normal(0, 0.7, 2), 1])
-        with_links = pybullet.ER_SEGMENTATION_MASK_OBJECT_AND_LINKINDEX
-        render = self.sim.getCameraImage(size, size, *matrices, light.tolist(), flags=with_links)
-        rgba, depth, part = map(np.ravel, render[2:])
-        self.sim.getCameraImage(1, 1, *matrices, lightDirection=(-50, 30, 100))  # back to the default light
-        screen, solid = pixel_grid(size), np.flatnonzero(part >= 0)  # the pixels of the robot and the object
-
-        # A table of any size and texture, before any background.
-        ground = table_homography(matrices) @ screen
-        edges = TABLE_EDGES + rng.uniform((-0.03, -0.03, -0.15), (0.03, 0.03, 0.4), (4, 3))
-        table_xy = ground[:2] / np.maximum(abs(ground[2]), 1e-3)
-        image = np.where((edges @ ground > 0).all(0), random_surface(rng, table_xy), random_surface(rng, screen[:2]))
-
-        # The shadows of things out of view, and of those in view.
-        shaded = random_pattern(rng, table_xy / 4) > rng.uniform(0.55, 1)
-        shaded[shadow_pixels(screen[:, solid], depth[solid], matrices, light, size)] = True
-        image *= 1 - shaded * np.float32(0.5 * rng.random() ** 2)
-
-        # Greyish links with dark markings, fingers from black to white, and an object of any hue.
-        link = np.where(part[solid] == self.object, -1, part[solid] >> 24)  # 0 is the robot's base
-        paints = rng.uniform(0.65, 1.15) * rng.normal(1, 0.08, 13) * rng.normal(1, 0.03, (3, 1))
-        paints[:, np.add(FINGERS, 1)] = rng.uniform(0.05, 1.1) / 0.15  # the divisors undo the rendered colour
-        paints[:, -1] = np.divide(hsv_to_rgb(rng.random(), rng.uniform(0.6, 1), rng.uniform(0.5, 1)), 0.9)
-        marked = (random_pattern(rng, screen[:2, solid] * 2) > rng.uniform(0.6, 0.9)) & (link >= 0)
-        brightness = rgba[4 * solid] / 255 * np.where(marked, rng.uniform(0.1, 0.7), 1)
-        image[:, solid] = paints[:, link] * brightness
-        return blur_and_noise(rng, image.reshape(3, size, size))
+    # It kept no recent returns, but its log has their mean and the share above zero.
+    last_row = progress["rows"][-1] if progress["rows"] else {}
+    if "charts/success_rate" in last_row:
+        episodes = min(progress["episodes"], RECENT_EPISODES)
+        successes = round(episodes * last_row["charts/success_rate"])
+        success_return = last_row["charts/episodic_return"] * episodes / max(successes, 1)
+        progress["recent_returns"] = [0.0] * (episodes - successes) + [success_return] * successes
+    upgrade_method_state(state)
 
 
-def shadow_pixels(screen: np.ndarray, depth: np.ndarray, matrices: Any, light: np.ndarray, size: int) -> np.ndarray:
-    """Slide rendered points down the light onto the table, and find the pixels where they land."""
-    view, projection = np.reshape(matrices, (2, 4, 4))
-    x, y, z, w = np.linalg.inv(view @ projection).T @ np.insert(screen, 2, 2 * depth - 1, axis=0)
-    right, up, scale = np.linalg.inv(table_homography(matrices)) @ [x - light[0] * z, y - light[1] * z, w]
-    row, column = np.rint([(1 - up / scale) * size / 2 - 1, (1 + right / scale) * size / 2]).clip(0, size - 1)
-    return (row * size + column).astype(int)
+class Saver:
+    """Saves a run now and then, and when its block is left before the run has finished."""
+
+    def __init__(self, folder: RunFolder, state: TrainingState) -> None:
+        self.folder = folder
+        self.state = state
+        self.next_save = time.monotonic() + FIRST_SAVE_SECONDS
+
+    def __enter__(self) -> Self:
+        if not self.folder.has_save:  # so that even an early `kill -9` leaves a run that resumes
+            self.save_state()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        diverged = isinstance(error, FloatingPointError)  # the last save is worth more than this
+        if self.folder.finished or diverged:
+            return
+        self.save()
+        run_dir = shlex.quote(str(self.folder.path))
+        tell(f"\nsaved; carry on with --resume --run-dir {run_dir}", sys.stderr)
+
+    def is_due(self) -> bool:
+        return time.monotonic() > self.next_save
+
+    def save(self) -> None:
+        started = time.monotonic()
+        policy = as_saved(self.state.policy)  # first, as it refuses weights that have diverged
+        self.save_state()
+        save_policy(policy, self.folder)
+        seconds = time.monotonic() - started
+        self.next_save = time.monotonic() + max(SAVE_SECONDS, seconds / MAX_SAVING_SHARE)
+
+    def save_state(self) -> None:
+        with self.folder.replacing("state.pt") as file:
+            torch.save(self.state.as_dict(), file)
 
 
-def blur_and_noise(rng: np.random.Generator, image: np.ndarray) -> np.ndarray:
-    """A lens and a sensor: (3, H, W) in 0..1 -> uint8 (H, W, 3)."""
-    blur = np.float32(rng.uniform(0, 0.2))
-    image[:, 1:-1] += blur * np.diff(image, 2, axis=1)
-    image[:, :, 1:-1] += blur * np.diff(image, 2, axis=2)
-    image += (rng.random(image.shape, np.float32) - 0.5) * np.float32(0.08 * rng.random() ** 2)
-    return (255 * image.clip(0, 1)).astype(np.uint8).transpose(1, 2, 0)
+def half_precision(policy: Policy) -> dict[str, Tensor]:
+    weights = policy.state_dict()
+    return {name: w.half() if w.is_floating_point() else w for name, w in weights.items()}
+
+
+def as_saved(policy: Policy) -> Policy:
+    """A frozen copy on the CPU, rounded as in its file, so that what is scored is what is kept."""
+    weights = half_precision(policy)
+    if not all(weight.isfinite().all() for weight in weights.values()):
+        raise FloatingPointError("the weights are no longer finite; try a lower --learning-rate")
+    rounded = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
+    rounded.load_state_dict(weights)
+    return rounded
+
+
+def save_policy(policy: Policy, folder: RunFolder) -> None:
+    """Write policy.pt, for a policy that `as_saved` has given."""
+    checkpoint = {
+        "format_version": CHECKPOINT_VERSION,
+        "scene_version": SCENE_VERSION,
+        "spec": asdict(policy.spec),
+        "weights": half_precision(policy),
+        "reference_frame": policy.reference_frame,
+        "reference_output": reference_output(policy),
+        "args": asdict(folder.args),
+    }
+    with folder.replacing("policy.pt") as file:
+        torch.save(checkpoint, file)
+
+
+# ---- Evaluations and the final score -------------------------------------------------------------
+
+GIF_TRIALS = 4
+
+
+@dataclass
+class LearningCurve:
+    """Measures the success rate --evals times a run, on the trials that are kept for tuning."""
+
+    policy: Policy
+    view: View
+    args: Args
+    progress: Progress
+
+    def is_due(self) -> bool:
+        return self.progress.is_due(self.args.evals, "eval/success_rate")
+
+    def measure(self) -> dict[str, Any]:
+        started = time.monotonic()
+        trial = Trial(TUNING_SEED, 0, self.view, stop_at_lift=True)
+        score = score_trials(as_saved(self.policy), trial, self.args)
+        self.progress.eval_seconds += time.monotonic() - started
+        return {"eval/success_rate": score["success_rate"]}
+
+
+def score_trials(policy: Policy, first: Trial, args: Args) -> dict[str, Any]:
+    trials = [replace(first, index=index) for index in range(args.eval_episodes)]
+    outcomes = run_trials(policy, trials, workers=min(usable_cores(), args.num_envs))
+    return summarise([outcome.total_reward for outcome in outcomes])
+
+
+def score_and_finish(
+    folder: RunFolder, curve: LearningCurve, log: Log, paper_scores: Sequence[float | None] | None
+) -> None:
+    """Save and score the last weights, draw the curve and a GIF, and delete the saved state."""
+    log.bar.close()
+    policy = as_saved(curve.policy)
+    save_policy(policy, folder)
+
+    result = {}
+    views: list[View] = ["fixed", "random"]
+    for view, paper_score in zip(views, paper_scores or (None, None), strict=True):
+        result[view] = score_trials(policy, Trial(REPORTING_SEED, 0, view), folder.args)
+        beside = "" if paper_score is None else f"; the paper, in its own scene: {paper_score}%"
+        tell(f"{view} view: {describe(result[view])}{beside}")
+
+    plot_curve(log, folder.path / "curve.png")
+    filmed = range(min(GIF_TRIALS, folder.args.eval_episodes))
+    trials = [Trial(TUNING_SEED, index, curve.view) for index in filmed]
+    save_gif(policy, trials, usable_cores(), folder.path / "rollout.gif")
+
+    folder.write_json("result.json", result)
+    (folder.path / "state.pt").unlink(missing_ok=True)
+    for name in ("policy.pt", "curve.png", "rollout.gif"):
+        tell(str(folder.path / name))
+
+
+def plot_curve(log: Log, path: Path) -> None:
+    figure = Figure(figsize=(6, 3.5), layout="constrained")
+    axes = figure.add_subplot(xlabel="control steps", ylabel="success rate", ylim=(-0.02, 1.02))
+    axes.plot(*log.series("charts/success_rate"), label="training episodes")
+    axes.plot(*log.series("eval/success_rate"), marker="o", label="evaluation trials")
+    axes.legend()
+    figure.savefig(path, dpi=120)
+
+
+# <<< training 39294298
+
+# >>> trials (owner: evaluate.py)
+# ---- Trials --------------------------------------------------------------------------------------
+
+TUNING_SEED = 0
+REPORTING_SEED = 1000
+FIRST_TRIAL_SEED = 2**64  # training seeds its envs below this, so it never draws a trial
+Z_95 = 1.96  # 95% of a normal distribution lies within this many standard deviations
+GIF_COLUMNS = 4
+WORKER_NICENESS = 5  # on two cores, the update is what a run waits for
+WORKER_DIED = "a simulator process died, perhaps out of memory"
+PROCESS_START = "fork" if sys.platform == "linux" else "spawn"  # forking saves importing torch
+STOP_SIGNALS = (
+    signal.SIGINT,  # Ctrl-C
+    signal.SIGTERM,
+    signal.SIGHUP,  # a closed terminal
+    signal.SIGQUIT,
+    signal.SIGUSR1,  # schedulers send this and the next three at their limits
+    signal.SIGUSR2,
+    signal.SIGXCPU,
+    signal.SIGALRM,
+)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One scored episode. Every policy meets the same object pose and random camera in it."""
+
+    seed: int
+    index: int
+    view: View
+    stop_at_lift: bool = False  # enough to judge success, though not the return
+    film: bool = False
+
+    @property
+    def env_seed(self) -> int:
+        return FIRST_TRIAL_SEED * (1 + self.seed) + self.index
+
+
+class Outcome(NamedTuple):
+    total_reward: float
+    frames: list[np.ndarray]
+
+
+def play(policy: Policy | str | Path, trial: Trial) -> Outcome:
+    """Run one trial of a policy, or of a checkpoint as it is now."""
+    if isinstance(policy, str | Path):
+        policy = load_policy(policy)
+    with LiftEnv(policy.spec.task, policy.spec.cams, policy.spec.image_size) as env:
+        outcome = play_in(env, policy, trial)
+    return outcome
+
+
+def play_in(env: LiftEnv, policy: Policy, trial: Trial) -> Outcome:
+    env.view = trial.view
+    env.max_lifted_steps = 1 if trial.stop_at_lift else EPISODE_STEPS
+    obs, _ = env.reset(seed=trial.env_seed)
+    total_reward = 0.0
+    frames = []
+    truncated = False
+    while not truncated:
+        if trial.film and env.lifted_steps < CONTROL_HZ:  # the film ends a second into the lift
+            frames.append(env.render())
+        action = policy.act(obs["images"][None], obs["joints"][None])[0]
+        obs, reward, _, truncated, _ = env.step(action)
+        total_reward += reward
+    return Outcome(total_reward, frames)
+
+
+def run_trials(policy: Policy, trials: list[Trial], workers: int) -> list[Outcome]:
+    """Each trial runs whole in one worker, so the number of workers cannot change its outcome."""
+    pool = ProcessPoolExecutor(
+        max_workers=min(workers, len(trials)),
+        mp_context=multiprocessing.get_context(PROCESS_START),
+        initializer=start_trial_worker,
+        initargs=(policy,),
+    )
+    try:
+        outcomes = pool.map(play_in_worker, trials)
+        return list(tqdm(outcomes, "trials", len(trials), leave=False, disable=None))
+    except BrokenExecutor:
+        raise ChildProcessError(WORKER_DIED) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+trial_worker: dict[str, Any] = {}  # in a worker process, the env and policy of all its trials
+
+
+def start_trial_worker(policy: Policy) -> None:
+    become_worker()
+    trial_worker["policy"] = policy
+    trial_worker["env"] = LiftEnv(policy.spec.task, policy.spec.cams, policy.spec.image_size)
+
+
+def play_in_worker(trial: Trial) -> Outcome:
+    return play_in(trial_worker["env"], trial_worker["policy"], trial)
+
+
+def become_worker() -> None:
+    """In a child process: leave stopping to the parent, and never outlive it."""
+    parent = multiprocessing.parent_process()
+    if parent is None:
+        return
+    torch.set_num_threads(1)
+    os.nice(WORKER_NICENESS)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # which is how a pool ends its workers
+
+    def follow_parent() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, or its container's CPU quota if that is less."""
+    if sys.platform != "linux":
+        return os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0))
+    cgroup_2_files = ["cpu.max"]
+    cgroup_1_files = ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]
+    for files in (cgroup_2_files, cgroup_1_files):
+        with suppress(OSError, ValueError):  # there is no such file, or the quota is "max"
+            text = " ".join(Path("/sys/fs/cgroup", file).read_text() for file in files)
+            quota, period = map(int, text.split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def summarise(returns: list[float]) -> dict[str, Any]:
+    """The success rate with its 95% Wilson interval, and the mean return."""
+    n = len(returns)
+    require(n > 0, "there are no trials to summarise")
+    rate = float(np.mean(np.greater(returns, 0)))
+    shrinkage = 1 + Z_95**2 / n
+    centre = (rate + Z_95**2 / (2 * n)) / shrinkage
+    radius = Z_95 * math.sqrt(rate * (1 - rate) / n + Z_95**2 / (4 * n**2)) / shrinkage
+    low = max(0.0, centre - radius)
+    high = min(1.0, centre + radius)
+    return {
+        "success_rate": rate,
+        "success_interval": [round(low, 4), round(high, 4)],
+        "mean_return": float(np.mean(returns)),
+        "episodes": n,
+    }
+
+
+def describe(score: dict[str, Any]) -> str:
+    low, high = score["success_interval"]
+    return (
+        f"success {score['success_rate']:.1%} (95% interval {low:.1%} to {high:.1%}), "
+        f"mean return {score['mean_return']:.0f}, {score['episodes']} trials"
+    )
+
+
+def save_gif(policy: Policy, trials: list[Trial], workers: int, path: Path) -> None:
+    """Film trials side by side. One that ends early holds its last frame."""
+    filmed = [replace(trial, film=True) for trial in trials]
+    films = [outcome.frames for outcome in run_trials(policy, filmed, workers)]
+    columns = min(len(films), GIF_COLUMNS)
+    rows = math.ceil(len(films) / columns)
+    sheets = []
+    for step in range(max(map(len, films))):
+        sheet = Image.new("RGB", (FILM_SIZE * columns, FILM_SIZE * rows), "white")
+        for index, frames in enumerate(films):
+            row, column = divmod(index, columns)
+            frame = frames[min(step, len(frames) - 1)]
+            sheet.paste(Image.fromarray(frame), (FILM_SIZE * column, FILM_SIZE * row))
+        sheets.append(sheet)
+    milliseconds = 1000 // CONTROL_HZ
+    sheets[0].save(path, save_all=True, append_images=sheets[1:], duration=milliseconds, loop=0)
+
+
+# <<< trials ea9540fd
+
+# >>> checkpoints (owner: evaluate.py)
+# ---- Checkpoints ---------------------------------------------------------------------------------
+
+CHECKPOINT_VERSION = 2
+MAX_CHECKPOINT_MB = 500  # the widest policy that can be trained takes under a tenth of this
+SPEC_LIMITS = {"cams": (1, 3), "width": (2, 512), "image_size": (32, 256)}
+OUTPUT_TOLERANCE = 1e-3  # far above the rounding that differs between machines
+VERSION_1_ACTION = [0.70054, -0.08089, -0.48091, -0.33181, 0.18693]  # see `matches_version_1`
+OTHER_NETWORK = "open it with the script that trained it, as evaluate.py --script FILE does"
+RUN_FILES = (  # what a trainer writes into its run folder
+    "args.json",
+    "metrics.jsonl",
+    "policy.pt",
+    "state.pt",
+    "teacher-copy.pt",
+    "demos-copy.jsonl",
+    "result.json",
+    "curve.png",
+    "rollout.gif",
+)
+
+
+def load_policy(checkpoint: str | Path, network: type[Policy] = Policy) -> Policy:
+    """Open a checkpoint file, a run folder, or a shipped checkpoint by its name, on the CPU."""
+    return read_checkpoint(checkpoint).load(network)
+
+
+def read_checkpoint(name: str | Path) -> Checkpoint:
+    """Read a file or a run folder's policy, and failing those the shipped policy of that name."""
+    require(name != "", "a checkpoint's name is empty")
+    path = user_path(name)
+    for file in (path, path / "policy.pt"):
+        if file.is_file():
+            megabytes = file.stat().st_size / 1e6
+            require(megabytes <= MAX_CHECKPOINT_MB, f"{file} is too large to be a policy")
+            return Checkpoint(str(file), file.read_bytes())
+    return read_shipped_checkpoint(str(name))
+
+
+def read_shipped_checkpoint(name: str) -> Checkpoint:
+    files = package_files("checkpoints/*.pt")
+    for file in files:
+        if file.stem == name:
+            return Checkpoint(f"the shipped {name}", file.read_bytes())
+    names = ", ".join(sorted({file.stem for file in files}))
+    raise InputError(f"no checkpoint at {name}; the shipped ones are {names}")
+
+
+def package_files(pattern: str) -> list[Path]:
+    """Data files beside this script, then those in the installed package."""
+    homes = [Path(__file__).parent]
+    package = importlib.util.find_spec("viewdistill")
+    if package and package.submodule_search_locations:
+        homes += map(Path, package.submodule_search_locations)
+    return [file for home in homes for file in sorted(home.glob(pattern))]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint's bytes as they were read, whatever happens to its file afterwards."""
+
+    source: str
+    content: bytes = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.source
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()
+
+    def load(self, network: type[Policy] = Policy) -> Policy:
+        """A frozen policy. It is refused unless this code computes what the saving code did."""
+        spec, saved = self.unpack()
+        policy = network(spec, saved["reference_frame"]).eval().requires_grad_(False)
+        check_fit(policy, saved["weights"], self.source)
+        policy.load_state_dict(saved["weights"])
+        if saved["format_version"] == 1:
+            unchanged = matches_version_1(network)
+        else:
+            unchanged = is_close(reference_output(policy), saved["reference_output"])
+        require(
+            unchanged,
+            f"this code's network no longer gives the stored action for {self}; {OTHER_NETWORK}",
+        )
+        return policy
+
+    def unpack(self) -> tuple[PolicySpec, dict[str, Any]]:
+        try:
+            saved = torch.load(io.BytesIO(self.content), map_location="cpu", weights_only=True)
+            version = saved["format_version"]
+            require(
+                version in range(1, CHECKPOINT_VERSION + 1),
+                f"{self} has format_version {version}; this code reads 1 to {CHECKPOINT_VERSION}",
+            )
+            require(
+                saved["scene_version"] == SCENE_VERSION,
+                f"{self} has scene_version {saved['scene_version']}, not {SCENE_VERSION}",
+            )
+            spec = PolicySpec(**saved["spec"])
+            for name, (low, high) in SPEC_LIMITS.items():
+                usable = getattr(spec, name) in range(low, high + 1)
+                require(usable, f"the {name} of {self} is not from {low} to {high}")
+            finite = all(weight.isfinite().all() for weight in saved["weights"].values())
+            require(finite, f"{self} has non-finite weights")
+            require(saved["reference_frame"].dtype == torch.uint8, f"{self} has a damaged frame")
+            if version > 1:
+                saved["reference_output"] = saved["reference_output"].float()
+        except InputError:
+            raise
+        except Exception as error:  # a damaged file can fail anywhere in zip, pickle or torch
+            cause = type(error).__name__
+            raise InputError(
+                f"{self} is cut off, or is not a viewdistill policy ({cause})"
+            ) from error
+        return spec, saved
+
+
+def check_fit(network: nn.Module, weights: dict[str, Tensor], source: str) -> None:
+    """Name the weights that only one side has, or that have another shape."""
+    ours = {name: weight.shape for name, weight in network.state_dict().items()}
+    theirs = {name: weight.shape for name, weight in weights.items()}
+    misfits = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+    difference = f"{source} and this code's network differ in {', '.join(misfits)}"
+    require(not misfits, f"{difference}; {OTHER_NETWORK}")
+
+
+@torch.no_grad()
+def reference_output(policy: Policy) -> Tensor:
+    """The action and the features for a policy's reference frame, with the joints at zero."""
+    joints = torch.zeros(1, ARM_JOINTS)
+    action, features = policy(policy.reference_frame[None], joints)
+    return torch.cat([action[0], features[0]])
+
+
+def matches_version_1(network: type[Policy]) -> bool:
+    """Whether a network computes what the one of format 1 did, whose files store no action.
+
+    It is given made-up weights and frames, for which that network gave VERSION_1_ACTION.
+    """
+    rng = np.random.RandomState(0)  # NumPy never changes this generator's numbers
+    spec = PolicySpec("teacher", "cube", 2, 8, image_size=32, joint_state=True, fusion="cross-view")
+    frames = rng.randint(256, size=(spec.cams, spec.image_size, spec.image_size, 3), dtype=np.uint8)
+    with torch.random.fork_rng(devices=[]):
+        policy = network(spec, torch.from_numpy(frames)).eval()
+    for name, weight in policy.state_dict().items():
+        inputs = weight[0].numel()
+        deviation = 0.1 if name.endswith("bias") else inputs**-0.5  # so that every layer counts
+        weight.copy_(torch.from_numpy(rng.normal(0, deviation, weight.shape)))
+    return is_close(reference_output(policy)[:ACTION_SIZE], torch.tensor(VERSION_1_ACTION))
+
+
+def is_close(ours: Tensor, stored: Tensor) -> bool:
+    return ours.shape == stored.shape and torch.allclose(ours, stored, atol=OUTPUT_TOLERANCE)
+
+
+# <<< checkpoints 4511e699
+
+# >>> simulator (owner: evaluate.py)
+# ---- The PyBullet world --------------------------------------------------------------------------
+
+DATA = Path(pybullet_data.getDataPath())
+PHYSICS_HZ = 120
+SOLVER_ITERATIONS = 50
+GRAVITY = 9.81
+
+# Joint and link numbers in panda.urdf, and places in the tuples that PyBullet returns.
+BASE_LINK = -1
+ARM = range(ARM_JOINTS)
+FINGERS = (9, 10)
+FINGERTIPS = 11
+MOTORS = [*ARM, *FINGERS]
+LINK_POSITION = 4
+LINK_ORIENTATION = 5
+CONTACT_LINK = 3
+CONTACT_FORCE = 9
+
+MOTOR_GAIN = 0.3
+MOTOR_FORCES = [87, 87, 87, 87, 12, 12, 12, 20, 20]  # the Panda's limits in N m, then N of grip
+FINGER_TRAVEL = 0.04
+FINGER_GREY = 0.15
+LINK_MESH_CELL = 0.025  # the grids on which the robot's meshes are simplified
+HAND_MESH_CELL = 0.002
+OBJECT_COLOUR = (0.9, 0.1, 0.1, 1)
+
+TABLE_CENTRE = (0.35, 0, -0.05)
+TABLE_HALF_SIZES = (0.6, 0.55, 0.05)
+# A point (x, y) is over the table if edge . (x, y, 1) > 0 for each of these edges.
+TABLE_EDGES = np.array([[1, 0, 0.25], [-1, 0, 0.95], [0, 1, 0.55], [0, -1, 0.55]])
+TABLE_PIXEL = np.array([171, 138, 100, 255], np.uint8)  # (0.72, 0.58, 0.42) in the default light
+NEAR_PLANE = 0.01
+FAR_PLANE = 10
+EMPTY_DEPTH = 0.99999  # the depth buffer is above this where a ray hits nothing
+
+Matrices = tuple[Any, Any]  # OpenGL's world-to-eye and projection matrices
+
+
+class Simulation:
+    """PyBullet's functions, bound to a world of their own, so that envs can share a process."""
+
+    client = -1  # no world
+
+    def __init__(self) -> None:
+        self.client = pybullet.connect(pybullet.DIRECT)
+        self.setGravity(0, 0, -GRAVITY)
+        self.setPhysicsEngineParameter(
+            fixedTimeStep=1 / PHYSICS_HZ,
+            numSolverIterations=SOLVER_ITERATIONS,
+            deterministicOverlappingPairs=1,
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        function = getattr(pybullet, name)
+        require(self.client >= 0, "the env is closed, or PyBullet has no room for another")
+        return functools.partial(function, physicsClientId=self.client)
+
+    def close(self) -> None:
+        if self.client >= 0 and self.isConnected():
+            self.disconnect()
+        self.client = -1  # PyBullet gives the old number to the next world
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.close()
+
+
+class Box(NamedTuple):
+    half_sizes: tuple[float, float, float]
+    centre: tuple[float, float, float] = (0, 0, 0)
+    yaw: float = 0
+
+
+def load_table(sim: Simulation) -> int:
+    shape = sim.createCollisionShape(pybullet.GEOM_BOX, halfExtents=TABLE_HALF_SIZES)
+    table = sim.createMultiBody(0, shape, basePosition=TABLE_CENTRE)
+    sim.changeVisualShape(table, BASE_LINK, rgbaColor=(0, 0, 0, 0))  # `paint_table` shows it
+    return table
+
+
+def load_object(sim: Simulation, task: str) -> int:
+    looks: dict[str, Any]
+    if task == "cube":
+        mass = 0.1
+        boxes = [Box(half_sizes=(0.025, 0.025, 0.025))]
+        looks = {"shapeType": pybullet.GEOM_BOX, "halfExtents": boxes[0].half_sizes}
+    else:  # the mug
+        mass = 0.2
+        boxes = mug_boxes()
+        looks = {
+            "shapeType": pybullet.GEOM_MESH,
+            "fileName": str(DATA / "objects/mug.obj"),
+            "visualFramePosition": (0, 0, -REST_HEIGHT["mug"]),
+        }
+    shape = sim.createCollisionShapeArray(  # it takes lists; tuples crash it
+        [pybullet.GEOM_BOX] * len(boxes),
+        halfExtents=[box.half_sizes for box in boxes],
+        collisionFramePositions=[box.centre for box in boxes],
+        collisionFrameOrientations=[turn_about_z(box.yaw) for box in boxes],
+    )
+    out_of_reach = (0.5, 0, 1)  # until `reset` puts it on the table
+    body = sim.createMultiBody(mass, shape, sim.createVisualShape(**looks), out_of_reach)
+    sim.changeVisualShape(body, BASE_LINK, rgbaColor=OBJECT_COLOUR)
+    sim.changeDynamics(body, BASE_LINK, lateralFriction=1.0)
+    return body
+
+
+def mug_boxes() -> list[Box]:
+    """PyBullet's own mug collides as a solid cylinder. These boxes follow its hollow mesh."""
+    radius = 0.037
+    wall = [
+        Box((0.004, 0.01, 0.05), centre=(radius * np.cos(yaw), radius * np.sin(yaw), 0), yaw=yaw)
+        for yaw in np.arange(12) * math.pi / 6
+    ]
+    bottom = Box((0.026, 0.026, 0.0045), centre=(0, 0, -0.0455))
+    handle = Box((0.005, 0.0045, 0.025), centre=(0, 0.076, 0))
+    handle_ends = [Box((0.005, 0.016, 0.004), centre=(0, 0.057, z)) for z in (-0.029, 0.029)]
+    return [*wall, bottom, handle, *handle_ends]
+
+
+def load_coarse_panda(sim: Simulation) -> int:
+    """The stock Panda, shown by coarse copies of its collision meshes, which render far sooner."""
+    panda = DATA / "franka_panda"
+    urdf = (panda / "panda.urdf").read_text()
+    urdf = re.sub(r"(<visual>.*?)package://meshes/\w+/", r"\1", urdf, flags=re.S)
+    urdf = urdf.replace("package://", "")
+    with tempfile.TemporaryDirectory() as folder:
+        for mesh in panda.glob("meshes/collision/*.obj"):
+            cell = LINK_MESH_CELL if "link" in mesh.name else HAND_MESH_CELL
+            Path(folder, mesh.name).write_text(coarse_mesh(mesh, cell))
+        Path(folder, "panda.urdf").write_text(urdf)
+        Path(folder, "meshes").symlink_to(panda / "meshes")
+        robot = sim.loadURDF(f"{folder}/panda.urdf", useFixedBase=True)
+    for finger in FINGERS:
+        sim.changeVisualShape(robot, finger, rgbaColor=(FINGER_GREY, FINGER_GREY, FINGER_GREY, 1))
+    return robot
 
 
 @functools.cache
-def clouds() -> np.ndarray:
-    """A 256x256 tile of smooth noise, mostly within 0..1, whose opposite edges match."""
-    frequency = np.hypot(*np.meshgrid(*[np.fft.fftfreq(256)] * 2))
-    tile = np.fft.ifft2(np.fft.fft2(np.random.default_rng(0).normal(size=(256, 256))) / (frequency + 0.02) ** 2).real
-    return (0.5 + 0.17 * (tile - tile.mean()) / tile.std()).astype(np.float32)
+def coarse_mesh(path: Path, cell: float) -> str:
+    """An OBJ mesh in which the vertices in each cell of a grid are merged into one."""
+    text = path.read_text()
+    vertices = np.array(re.findall(r"^v +(\S+) +(\S+) +(\S+)", text, re.M), float)
+    faces = np.array(re.findall(r"^f +(\d+)\S* +(\d+)\S* +(\d+)", text, re.M), int)
+    cells = (vertices - vertices.min(axis=0)) // cell
+    group = np.unique(cells, axis=0, return_inverse=True)[1].ravel()
+    merged_vertices = [vertices[group == index].mean(axis=0) for index in range(group.max() + 1)]
+    merged_faces = group[faces - 1] + 1  # OBJ counts from 1
+    lines = [f"v {x} {y} {z}\n" for x, y, z in merged_vertices]
+    lines += [f"f {a} {b} {c}\n" for a, b, c in merged_faces if len({a, b, c}) == 3]
+    return "".join(lines)
 
 
-def random_pattern(rng: np.random.Generator, points: np.ndarray) -> np.ndarray:
-    """The tile at (2, N) points, turned and stretched: blotches, speckle or grain."""
-    stretch = rng.normal(size=(2, 2)) * np.exp(rng.uniform(2, 5.5, (2, 1)))
-    row, column = (stretch @ points + rng.uniform(0, 256, (2, 1))).astype(int) & 255
-    return clouds().take(256 * row + column)
-
-
-def random_surface(rng: np.random.Generator, points: np.ndarray) -> np.ndarray:
-    colour = np.array(hsv_to_rgb(rng.random(), rng.uniform(0, 0.55), rng.triangular(0.1, 1, 1)), np.float32)
-    contrast = (rng.random() ** 2 * rng.normal(0.6, 0.15, 3)).astype(np.float32)
-    return colour[:, None] + contrast[:, None] * (random_pattern(rng, points) - 0.5)
-
-
-# ---- Algorithm 1, lines 8-17 -------------------------------------------------------------------------------
-
-
-def load_teacher(args: Args) -> tuple[Policy, str]:
-    name = args.teacher or f"teacher-{args.task}-{args.teacher_cams or 3}cam"
-    teacher = load_policy(name)
-    spec = teacher.spec
-    require(spec.role == "teacher", f"{name} is a {spec.role}, not a teacher")
-    require(spec.task == args.task, f"{name} lifts the {spec.task}, but --task is {args.task}")
-    require(args.teacher_cams in (None, spec.cams), f"{name} has {spec.cams} cameras, not {args.teacher_cams}")
-    return teacher, name if args.teacher else f"the shipped {name}"
-
-
-def start_from(earlier: Policy, student: Policy) -> None:
-    """--init. Joint angles that the earlier student did not see get weights of zero, so its actions stay."""
-    fits = earlier.spec in (student.spec, replace(student.spec, joint_state=False))
-    require(fits, f"--init has {earlier.spec}, but the flags ask for {student.spec}")
-    weights, first = earlier.state_dict(), "encoder.project.0.0.weight"
-    weights[first] = F.pad(weights[first], (0, 7 * (earlier.spec != student.spec)))
-    student.load_state_dict(weights)
-
-
-def train(args: Args) -> None:
-    teacher, teacher_name = load_teacher(args)
-    spec = PolicySpec("student", args.task, 1, args.width or teacher.spec.width, args.image_size, args.joint_state)
-    with LiftEnv(args.task, 1, args.image_size) as env:
-        student = Policy(spec, reference_frame=torch.from_numpy(env.reset(seed=args.seed)[0]["images"]))
-    if args.init:
-        start_from(load_policy(args.init), student)
-    replay = ReplayBuffer(  # the labels are worked out once, so the teacher's own frames need no storing
-        args.buffer_size,
-        image_shape=(1, args.image_size, args.image_size, 3),
-        fields={"joints": 7, "teacher_action": ACTION_SIZE, "teacher_features": FEATURES},
-        pad=2,
-        jitter=0.1,
-        seed=args.seed,
-        threads=args.threads,
+def prepare_robot(sim: Simulation, robot: int) -> None:
+    """Put the arm at its start, and gear the two fingers together as on the real hand."""
+    for joint, position in zip(MOTORS, [*START_JOINTS, FINGER_TRAVEL, FINGER_TRAVEL], strict=True):
+        sim.resetJointState(robot, joint, position)
+    left, right = FINGERS
+    gear = sim.createConstraint(
+        robot,
+        left,
+        robot,
+        right,
+        pybullet.JOINT_GEAR,
+        jointAxis=(1, 0, 0),
+        parentFramePosition=(0, 0, 0),
+        childFramePosition=(0, 0, 0),
     )
+    sim.changeConstraint(gear, gearRatio=-1, erp=0.1, maxForce=50)
 
-    checksum = sum(weight.double().sum().item() for weight in teacher.parameters())
-    with Run(args, student, student, replay, "random", f"student of {teacher_name}", checksum) as run:
-        teacher.to(run.device)
-        update = graphed(functools.partial(distill, student, run.optimizer, args), run.device)
-        run.spread = run.spread or next_spread(args, 0, 0)
-        env_class = RandomisedEnv if args.domain_rand else StudentEnv
-        envs, obs = run.start_envs(functools.partial(env_class, args, teacher.spec, run.spread))
-        final = np.zeros(args.num_envs, bool)  # whose frame is the last of an episode
-        losses: Batch = {}
 
-        while run.step < args.total_timesteps:  # Line 10
-            with torch.no_grad():
-                seen = to_device(obs, run.device)
-                teacher_action, teacher_features = (x.cpu().numpy() for x in teacher(seen["images"], seen["joints"]))
-                student_action = student(seen["views"][:, :1], seen["joints"])[0].cpu().numpy()
+def joint_positions(sim: Simulation, robot: int, joints: Any) -> list[float]:
+    return [position for position, *_ in sim.getJointStates(robot, joints)]
 
-            # Lines 9 and 12: first the teacher drives, then the student. The simulators step meanwhile.
-            teacher_share = 1 if run.step < args.teacher_steps else args.teacher_share
-            teacher_drives = run.rng.random((args.num_envs, 1)) < teacher_share
-            envs.step_async(np.where(teacher_drives, teacher_action, student_action))
 
-            # Line 13: store the views of each state, labelled by the teacher.
-            labels = {"joints": obs["joints"], "teacher_action": teacher_action, "teacher_features": teacher_features}
-            views = obs["views"][np.arange(args.views) < obs["drawn"][:, None], None]  # (all drawn, 1, H, W, 3)
-            replay.add(views, **{name: label.repeat(obs["drawn"], 0) for name, label in labels.items()})
+def turn_about_z(yaw: float) -> Any:
+    return pybullet.getQuaternionFromEuler((0, 0, yaw))
 
-            # Line 11: update the student.
-            for _ in run.updates_until(run.step // args.train_frequency):
-                losses = update(to_device(replay.sample(args.batch_size), run.device))
 
-            # Lines 14-15: an env draws a new camera when its episode ends, from a range that widens.
-            obs, reward, _, next_final, _ = envs.step_wait()
-            if (run.episodes + next_final.sum()) // CURRICULUM_EPISODES > run.episodes // CURRICULUM_EPISODES:
-                run.spread = next_spread(args, run.spread, run.success_rate)
-                envs.set_attr("spread", run.spread)
-            run.advance(~final, reward, next_final, losses | {"charts/camera_spread": run.spread})
-            final = next_final
+def as_pose(position: Any, quaternion: Any) -> np.ndarray:
+    _, _, yaw = pybullet.getEulerFromQuaternion(quaternion)
+    return np.array([*position, yaw])
 
-        run.finish(TABLE_I[teacher.spec.cams].get(args.task))
 
+def camera_matrices(eye: Any, target: Any, up: Any, fov: float, aspect: float = 1.0) -> Matrices:
+    world_to_eye = pybullet.computeViewMatrix(eye, target, up)
+    projection = pybullet.computeProjectionMatrixFOV(fov, aspect, NEAR_PLANE, FAR_PLANE)
+    return world_to_eye, projection
+
+
+def paint_table(rgba: Any, depth: Any, matrices: Matrices, size: int) -> np.ndarray:
+    """Add the table to a render. It is one flat colour, which PyBullet fills at half the speed."""
+    pixels = np.asarray(rgba, np.uint8).ravel()
+    over_table = (TABLE_EDGES @ screen_to_table(matrices) @ pixel_grid(size) > 0).all(axis=0)
+    empty = np.ravel(depth) > EMPTY_DEPTH
+    np.putmask(pixels.view(np.uint32), over_table & empty, TABLE_PIXEL.view(np.uint32))
+    return pixels.reshape(size, size, 4)[..., :3]
+
+
+def world_to_screen(matrices: Matrices) -> np.ndarray:
+    """The 4x4 map between homogeneous coordinates. PyBullet lists a matrix column by column."""
+    world_to_eye, projection = np.reshape(matrices, (2, 4, 4))
+    return (world_to_eye @ projection).T
+
+
+def screen_to_table(matrices: Matrices) -> np.ndarray:
+    """The 3x3 map from a screen position to a multiple of (x, y, 1) where its ray meets z = 0."""
+    without_z = [0, 1, 3]
+    return np.linalg.inv(world_to_screen(matrices)[without_z][:, without_z])
+
+
+@functools.cache
+def pixel_grid(size: int) -> np.ndarray:
+    """(3, size * size): the homogeneous screen position at which each pixel is sampled."""
+    row, column = np.indices((size, size)).reshape(2, -1)
+    right = 2 * column / size - 1
+    up = 1 - 2 * (row + 1) / size
+    return np.stack([right, up, np.ones(size * size)])
+
+
+# <<< simulator 8ff355c4
+
+# >>> kinematics (owner: evaluate.py)
+# ---- Kinematics ----------------------------------------------------------------------------------
+
+# The Panda's dimensions, from its Denavit-Hartenberg parameters.
+SHOULDER_HEIGHT = 0.333
+UPPER_ARM_LENGTH = 0.316
+FOREARM_LENGTH = 0.384
+ELBOW_OFFSET = 0.0825  # of the elbow from the axes of both the upper arm and the forearm
+WRIST_OFFSET = 0.088  # from the wrist out to the hand's axis
+HAND_LENGTH = 0.212  # from the wrist down to the fingertips
+HAND_MOUNT_ANGLE = math.pi / 4
+SIMULATED_JOINT_7_LIMIT = 2.96
+
+
+def inverse_kinematics(x: float, y: float, z: float, yaw: float) -> list[float]:
+    """Joint angles with the hand pointing down.
+
+    With joints 3 and 5 at zero, the shoulder, elbow and wrist are a triangle in a vertical plane.
+    PyBullet's solver stops once the position fits, so a pure turn would throw it centimetres aside.
+    """
+    wrist_out = math.hypot(x, y) - WRIST_OFFSET  # from the shoulder
+    wrist_up = z + HAND_LENGTH - SHOULDER_HEIGHT
+    reach = math.hypot(wrist_out, wrist_up)
+
+    upper_arm = math.hypot(UPPER_ARM_LENGTH, ELBOW_OFFSET)
+    forearm = math.hypot(FOREARM_LENGTH, ELBOW_OFFSET)
+    upper_arm_kink = math.atan2(ELBOW_OFFSET, UPPER_ARM_LENGTH)
+    forearm_kink = math.atan2(ELBOW_OFFSET, FOREARM_LENGTH)
+
+    # The triangle's angles, by the law of cosines.
+    at_shoulder = math.acos((upper_arm**2 + reach**2 - forearm**2) / (2 * upper_arm * reach))
+    at_elbow = math.acos((upper_arm**2 + forearm**2 - reach**2) / (2 * upper_arm * forearm))
+
+    base = math.atan2(y, x)
+    shoulder = math.atan2(wrist_out, wrist_up) - at_shoulder - upper_arm_kink
+    elbow = at_elbow - math.pi - upper_arm_kink - forearm_kink
+    wrist = shoulder - elbow
+    hand = min(HAND_MOUNT_ANGLE + base - yaw, SIMULATED_JOINT_7_LIMIT)
+    return [base, shoulder, 0, elbow, 0, wrist, hand]
+
+
+# <<< kinematics 15050727
+
+# >>> errors (owner: evaluate.py)
+# ---- Errors and printing -------------------------------------------------------------------------
+
+
+class InputError(ValueError):
+    """A flag, a file or an argument that cannot be used. A script prints its message alone."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal has asked the script to stop."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.number = number
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_limits(args: Any, limits: Mapping[str, tuple[float, float]]) -> None:
+    for name, (low, high) in limits.items():
+        value = getattr(args, name)
+        require(value is None or low <= value <= high, f"{flag(name)} must be from {low} to {high}")
+
+
+def refuse_idle_flags(args: Any, defaults: Any, rules: list[tuple[str, object, str]]) -> None:
+    """Refuse a changed flag that others make useless. A rule is (name, whether it is, why)."""
+    for name, idle, reason in rules:
+        changed = getattr(args, name) != getattr(defaults, name)
+        require(not (changed and idle), f"{flag(name)} has no effect {reason}")
+
+
+def user_path(path: str | Path) -> Path:
+    """A shell leaves the ~ in --flag=~/file as it is."""
+    return Path(os.path.expanduser(path))
+
+
+@contextmanager
+def printing_to(stream: TextIO) -> Iterator[None]:
+    """If nobody reads this stream any more, drop what is printed to it and carry on."""
+    try:
+        yield
+    except OSError:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def tell(text: str, stream: TextIO | None = None) -> None:
+    """Print a line that must never stand between a script and its saving or stopping."""
+    stream = stream or sys.stdout
+    with printing_to(stream):
+        print(text, file=stream, flush=True)
+
+
+def run_script(main: Callable[[], None]) -> None:
+    """End with one line for what a user can mend, and with a shell's status for a signal."""
+    try:
+        main()
+    except (InputError, FloatingPointError, MemoryError, OSError) as error:
+        sys.exit(f"error: {str(error) or type(error).__name__}")
+    except Stopped as stop:
+        sys.exit(128 + stop.number)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+# <<< errors b3ab030c
 
 if __name__ == "__main__":
-    try:
-        train(parse_flags(Args(), PAPER, LIMITS))
-    except (InputError, MemoryError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_script(lambda: train(parse_flags(sys.argv[1:])))

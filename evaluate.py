@@ -2,10 +2,22 @@
 
     python evaluate.py --checkpoint student-cube --view random --capture-video
 
-This script owns the task, the simulator, the policy and the trials; the other scripts carry copies.
+This is the protocol of Table I in Acar et al. (RA-L 2023), whose equations are cited as "Eq. n".
+
+    1. Scoring       the flags, a score and a view map
+    2. The networks  the encoder and the policy
+    3. The task      actions, cameras and the env
+    4. Machinery     trials, checkpoints, the simulator, and checks on flags and outputs
+
+A block between >>> and <<< is shared with the other scripts, so that each can stand alone.
 """
 
+from __future__ import annotations
+
 import functools
+import hashlib
+import importlib.util
+import io
 import itertools
 import json
 import math
@@ -16,11 +28,12 @@ import signal
 import sys
 import tempfile
 import threading
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from dataclasses import dataclass, replace
-from importlib.util import find_spec
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, NoReturn, TextIO
 
 import gymnasium as gym
 import numpy as np
@@ -34,294 +47,170 @@ from PIL import Image
 from torch import Tensor, nn
 from tqdm import tqdm
 
-# >>> task (owner: evaluate.py) ------------------------------------------------------------------------------
-# Metres and radians in the robot's base frame: x forward, z up. A pose is the fingertips' (x, y, z, yaw).
-SCENE_VERSION = 1  # checkpoints record it; raise it when what a policy sees or does changes
-CONTROL_HZ = 10
-EPISODE_STEPS = 100
-ACTION_SIZE = 5  # dx, dy, dz, dyaw in [-1, 1], and the gripper: above 0 opens
-ACTION_SCALE = np.array([0.03, 0.03, 0.03, 0.2])
-WORKSPACE_LOW = np.array([0.3, -0.25, 0.012, -1.9])
-WORKSPACE_HIGH = np.array([0.7, 0.25, 0.35, 1.9])
-START_JOINTS = np.array([0, 0.00573, 0, -2.36059, 0, 2.36632, math.pi / 4])  # the pose (0.5, 0, 0.22, 0)
+# ==== 1. Scoring ==================================================================================
 
 
-def next_pose(pose: np.ndarray, action: np.ndarray) -> np.ndarray:
-    """Where an action sends the fingertips from their measured pose."""
-    return np.clip(pose + ACTION_SCALE * np.clip(action[:4], -1, 1), WORKSPACE_LOW, WORKSPACE_HIGH)
+@dataclass
+class Args:
+    checkpoint: tuple[str, ...] = ("student-cube",)
+    """a file, a run folder or a shipped name; --view-map takes several"""
+    script: Path | None = None
+    """your changed copy of a trainer, which is imported for the network that it defines"""
+    view: Literal["fixed", "random"] = "random"
+    """where the front camera stands; a teacher keeps its other cameras"""
+    camera: tuple[float, float, float] | None = None
+    """or place it yourself: azimuth and elevation in degrees, and distance in metres"""
+    episodes: int | None = None
+    """trials: 100, or with --view-map 10 at each position"""
+    seed: int = 1000
+    """which trials; 1000 is for reported scores and 0 for tuning"""
+    json: Path | None = None
+    """write the result to this file"""
+    capture_video: bool = False
+    """film the first trials side by side, as a GIF in --out-dir"""
+    video_trials: int = 8
+    """how many trials to film; from random views, each has its own camera"""
+    failed_only: bool = False
+    """film only trials that failed"""
+    view_map: bool = False
+    """plot success over azimuth and elevation, as a PNG in --out-dir"""
+    out_dir: Path = Path("videos")
+    """where the GIF and the map go"""
+    num_envs: int = field(default_factory=lambda: min(usable_cores(), 16))
+    """worker processes; the result does not depend on it"""
 
 
-class InputError(ValueError):
-    """A flag or a file that cannot be used. The scripts print its message alone."""
+SCORE_TRIALS = 100
+MAP_TRIALS = 10  # at each position
+MAP_AZIMUTHS = range(-90, 91, 20)  # degrees; both reach well past the range of random views
+MAP_ELEVATIONS = range(5, 76, 10)
 
 
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise InputError(message)
+def main(args: Args) -> None:
+    check_flags(args)
+    network = import_network(args.script) if args.script else Policy
+    # Each file is read once, so that a score and its film come from the same weights.
+    checkpoints = {name: read_checkpoint(name) for name in args.checkpoint}
+    policies = {name: checkpoint.load(network) for name, checkpoint in checkpoints.items()}
+
+    json_file = prepare_output(args.json) if args.json else None
+    picture_name = name_picture(args)
+    picture = prepare_output(args.out_dir / picture_name) if picture_name else None
+    require(not picture or picture != json_file, f"--json {args.json} is where the picture goes")
+
+    if args.view_map:
+        assert picture
+        result = view_map(policies, args.episodes or MAP_TRIALS, args.seed, args.num_envs)
+        plot_view_maps(result, picture)
+        lines = [str(picture)]
+    else:
+        (name,) = args.checkpoint
+        result = score(policies[name], args)
+        where = f"camera at {args.camera}" if args.camera else f"{args.view} view"
+        lines = [f"{checkpoints[name]}, {where}: {describe(result)}"]
+        if picture:
+            filmed = film(policies[name], args, result, picture)
+            lines.append(str(picture) if filmed else "no trial failed, so there is nothing to film")
+
+    if json_file:
+        result["sha256"] = {name: checkpoint.digest for name, checkpoint in checkpoints.items()}
+        json_file.write_text(json.dumps(result, indent=1) + "\n")
+    print(*lines, sep="\n")
 
 
-# <<< task
-
-# >>> simulator (owner: evaluate.py) -------------------------------------------------------------------------
-DATA = Path(pybullet_data.getDataPath())
-ARM, FINGERS, FINGERTIPS = range(7), (9, 10), 11  # joint and link numbers in panda.urdf
-TABLE_EDGES = np.array([[1, 0, 0.25], [-1, 0, 0.95], [0, 1, 0.55], [0, -1, 0.55]])  # edge . (x, y, 1) > 0
-TABLE_PIXEL = np.array([171, 138, 100, 255], np.uint8)  # (0.72, 0.58, 0.42) under the default light
-REST_HEIGHT = {"cube": 0.025, "mug": 0.05}  # of the object's centre
-Observation = dict[str, np.ndarray]
+def make_trials(args: Args) -> list[Trial]:
+    view = Camera(*args.camera) if args.camera else args.view
+    return [Trial(args.seed, index, view) for index in range(args.episodes or SCORE_TRIALS)]
 
 
-@dataclass(frozen=True)
-class Camera:
-    """A third-person camera, in degrees and metres. The defaults are the front camera."""
-
-    azimuth: float = 0.0
-    elevation: float = 35.0
-    distance: float = 0.9
-    fov: float = 45.0
-    aspect: float = 1.0
-    roll: float = 0.0
-    x: float = 0.5  # the point that it looks at
-    y: float = 0.0
-    z: float = 0.1
-
-    @staticmethod
-    def random(rng: np.random.Generator, spread: float = 1.0) -> "Camera":
-        """Eq. 4. `spread` scales every range about the front camera's value."""
-        low = (-60, 20, 0.75, 40, 0.9, -5, 0.45, -0.05, 0.05)
-        high = (60, 55, 1.1, 55, 1.33, 5, 0.55, 0.05, 0.15)
-        front = np.array(list(vars(Camera()).values()))
-        return Camera(*(front + spread * (rng.uniform(low, high) - front)))
-
-    def matrices(self) -> tuple[Any, Any]:
-        """OpenGL's view and projection matrices."""
-        azimuth, elevation, roll = np.radians([self.azimuth, self.elevation, self.roll])
-        outward = np.array([math.cos(azimuth), math.sin(azimuth), 0])
-        right, vertical = np.array([-outward[1], outward[0], 0]), np.array([0, 0, 1])
-        back = math.cos(elevation) * outward + math.sin(elevation) * vertical
-        up = math.cos(elevation) * vertical - math.sin(elevation) * outward
-        target = np.array([self.x, self.y, self.z])
-        eye, up = target + self.distance * back, math.cos(roll) * up + math.sin(roll) * right
-        return camera_matrices(eye, target, up, self.fov, self.aspect)
+def score(policy: Policy, args: Args) -> dict[str, Any]:
+    """One cell of Table I: the success rate and the mean return."""
+    outcomes = run_trials(policy, make_trials(args), args.num_envs)
+    returns = [outcome.total_reward for outcome in outcomes]
+    failed = [index for index, total in enumerate(returns) if total == 0]
+    return summarise(returns) | {"failed_trials": failed}
 
 
-def camera_matrices(eye: Any, target: Any, up: Any, fov: float, aspect: float = 1.0) -> tuple[Any, Any]:
-    return pybullet.computeViewMatrix(eye, target, up), pybullet.computeProjectionMatrixFOV(fov, aspect, 0.01, 10)
+def film(policy: Policy, args: Args, result: dict[str, Any], path: Path) -> bool:
+    """Film the first trials that were scored, and say whether there were any."""
+    trials = make_trials(args)
+    if args.failed_only:
+        trials = [trials[index] for index in result["failed_trials"]]
+    if trials:
+        save_gif(policy, trials[: args.video_trials], args.num_envs, path)
+    return bool(trials)
 
 
-@functools.cache
-def pixel_grid(size: int) -> np.ndarray:
-    """(3, size * size): the homogeneous screen position at which the renderer samples each pixel."""
-    row, column = np.indices((size, size)).reshape(2, -1)
-    return np.stack([2 * column / size - 1, 1 - 2 * (row + 1) / size, np.ones(size * size)])
+def view_map(policies: dict[str, Policy], episodes: int, seed: int, workers: int) -> dict[str, Any]:
+    """Each policy's success rate on a grid of camera positions, with a row for each elevation."""
+    shape = (len(MAP_ELEVATIONS), len(MAP_AZIMUTHS), episodes)
+    trials = [
+        Trial(seed, index, Camera(azimuth, elevation), stop_at_lift=True)
+        for elevation in MAP_ELEVATIONS
+        for azimuth in MAP_AZIMUTHS
+        for index in range(episodes)
+    ]
+    maps = {}
+    for name, policy in policies.items():
+        lifted = [outcome.total_reward > 0 for outcome in run_trials(policy, trials, workers)]
+        maps[name] = np.reshape(lifted, shape).mean(axis=2).tolist()
+    return {
+        "azimuths": list(MAP_AZIMUTHS),
+        "elevations": list(MAP_ELEVATIONS),
+        "episodes": episodes,
+        "maps": maps,
+    }
 
 
-def table_homography(matrices: tuple[Any, Any]) -> np.ndarray:
-    """The 3x3 map from a screen position to the point at which its ray meets the table, as a multiple of (x, y, 1)."""
-    view, projection = np.reshape(matrices, (2, 4, 4))
-    return np.linalg.inv((view @ projection).T[[0, 1, 3]][:, [0, 1, 3]])
+def plot_view_maps(result: dict[str, Any], path: Path) -> None:
+    maps = result["maps"]
+    left, right = CAMERA_RANGES["azimuth"]
+    bottom, top = CAMERA_RANGES["elevation"]
+    titles = [short_name(name) for name in maps]
+    if len(set(titles)) < len(titles):
+        titles = list(maps)
+
+    figure = Figure(figsize=(1 + 3.6 * len(maps), 3.3), layout="constrained")
+    panels = figure.subplots(1, len(maps), sharey=True, squeeze=False)[0]
+    for panel, title, success in zip(panels, titles, maps.values(), strict=True):
+        mesh = panel.pcolormesh(result["azimuths"], result["elevations"], success, vmin=0, vmax=1)
+        box = Rectangle((left, bottom), right - left, top - bottom)
+        box.set(fill=False, color="red", linestyle="--")
+        panel.add_patch(box)
+        panel.set_title(title, parse_math=False)
+        panel.set(xlabel="azimuth (degrees)", xticks=range(-90, 91, 30))
+    panels[0].set(ylabel="elevation (degrees)")
+    figure.colorbar(mesh, ax=panels, label="success (dashed: random views)")
+    figure.savefig(path, dpi=120)
 
 
-@functools.cache
-def coarse_mesh(path: Path, cell: float) -> str:
-    """An OBJ mesh with the vertices in each grid cell merged. Rendering time goes with the triangle count."""
-    text = path.read_text()
-    vertices = np.array(re.findall(r"^v +(\S+) +(\S+) +(\S+)", text, re.M), float)
-    faces = np.array(re.findall(r"^f +(\d+)\S* +(\d+)\S* +(\d+)", text, re.M), int) - 1
-    group = np.unique((vertices - vertices.min(0)) // cell, axis=0, return_inverse=True)[1].ravel()
-    merged = [vertices[group == index].mean(0) for index in range(group.max() + 1)]
-    kept = [face for face in group[faces] + 1 if len(set(face)) == 3]
-    return "".join(f"{tag} {a} {b} {c}\n" for tag, rows in (("v", merged), ("f", kept)) for a, b, c in rows)
+def short_name(checkpoint: str) -> str:
+    """A checkpoint's file name, except that a policy.pt goes by its run folder."""
+    path = Path(os.path.abspath(user_path(checkpoint)))
+    return path.parent.name if path.name == "policy.pt" else path.name.removesuffix(".pt")
 
 
-View = Camera | Literal["fixed", "random"]  # where the front camera stands
+def name_picture(args: Args) -> str | None:
+    if args.view_map:
+        return "view_map.png"
+    if args.failed_only:
+        return f"{short_name(args.checkpoint[0])}-failed.gif"
+    if args.capture_video:
+        return f"{short_name(args.checkpoint[0])}.gif"
+    return None
 
 
-def inverse_kinematics(x: float, y: float, z: float, yaw: float) -> list[float]:
-    """Joint angles with the hand pointing down. With joints 3 and 5 at zero, the arm is a triangle in a plane.
+# ==== 2. The networks =============================================================================
 
-    PyBullet's solver stops once the position fits, so a pure turn of the hand throws it centimetres aside.
-    """
-    out, up = math.hypot(x, y) - 0.088, z + 0.212 - 0.333  # from the shoulder to the wrist
-    reach, upper_arm, forearm = math.hypot(out, up), math.hypot(0.316, 0.0825), math.hypot(0.384, 0.0825)
-    upper_kink, forearm_kink = math.atan2(0.0825, 0.316), math.atan2(0.0825, 0.384)
-    at_shoulder = math.acos((upper_arm**2 + reach**2 - forearm**2) / (2 * upper_arm * reach))
-    at_elbow = math.acos((upper_arm**2 + forearm**2 - reach**2) / (2 * upper_arm * forearm))
-    base, shoulder = math.atan2(y, x), math.atan2(out, up) - at_shoulder - upper_kink
-    elbow = at_elbow - math.pi - upper_kink - forearm_kink
-    return [base, shoulder, 0, elbow, 0, shoulder - elbow, min(math.pi / 4 + base - yaw, 2.96)]
-
-
-class Simulation:
-    """PyBullet's functions, bound to a world of their own, so that envs can share a process."""
-
-    def __init__(self) -> None:
-        self.client = pybullet.connect(pybullet.DIRECT)
-
-    def __getattr__(self, name: str) -> Any:
-        return functools.partial(getattr(pybullet, name), physicsClientId=self.client)
-
-
-class LiftEnv(gym.Env):
-    """A Panda lifts a cube or a mug. Cameras 1 to 3 are in front, on the hand and at the side."""
-
-    metadata = {"render_modes": ["rgb_array"], "render_fps": CONTROL_HZ}  # noqa: RUF012
-
-    def __init__(
-        self,
-        task: str = "cube",
-        cams: int = 3,
-        image_size: int = 84,
-        view: View = "fixed",
-        max_steps: int = EPISODE_STEPS,
-        max_lifted_steps: int = EPISODE_STEPS,
-        render_mode: str | None = None,
-    ) -> None:
-        require(task in REST_HEIGHT and cams in (1, 2, 3), f"there is no task {task!r} with {cams} cameras")
-        self.task, self.cams, self.image_size, self.view = task, cams, image_size, view
-        self.max_steps, self.max_lifted_steps, self.render_mode = max_steps, max_lifted_steps, render_mode
-        self.action_space = gym.spaces.Box(-1, 1, (ACTION_SIZE,))
-        images = gym.spaces.Box(0, 255, (cams, image_size, image_size, 3), np.uint8)
-        self.observation_space: gym.spaces.Dict = gym.spaces.Dict(images=images, joints=gym.spaces.Box(-4, 4, (7,)))
-        self.build_world()
-
-    def build_world(self) -> None:
-        self.sim = sim = Simulation()
-        sim.setGravity(0, 0, -9.81)
-        sim.setPhysicsEngineParameter(fixedTimeStep=1 / 120, numSolverIterations=50, deterministicOverlappingPairs=1)
-        table = sim.createCollisionShape(pybullet.GEOM_BOX, halfExtents=(0.6, 0.55, 0.05))
-        self.table = sim.createMultiBody(0, table, basePosition=(0.35, 0, -0.05))
-        sim.changeVisualShape(self.table, -1, rgbaColor=(0, 0, 0, 0))  # `photograph` paints it
-        self.robot = self.load_robot()
-        for joint, angle in zip([*ARM, *FINGERS], [*START_JOINTS, 0.04, 0.04], strict=True):
-            sim.resetJointState(self.robot, joint, angle)
-        # The two fingers are geared together, as on the real hand.
-        left, right, origin = (self.robot, FINGERS[0]), (self.robot, FINGERS[1]), (0, 0, 0)
-        gear = sim.createConstraint(*left, *right, pybullet.JOINT_GEAR, (1, 0, 0), origin, origin)
-        sim.changeConstraint(gear, gearRatio=-1, erp=0.1, maxForce=50)
-        self.object = self.load_object()
-        self.start_state = sim.saveState()
-
-    def load_robot(self) -> int:
-        """The stock Panda, drawn with coarse copies of its collision meshes."""
-        panda = DATA / "franka_panda"
-        urdf = re.sub(r"(<visual>.*?)package://meshes/\w+/", r"\1", (panda / "panda.urdf").read_text(), flags=re.S)
-        with tempfile.TemporaryDirectory() as folder:
-            for mesh in panda.glob("meshes/collision/*.obj"):
-                Path(folder, mesh.name).write_text(coarse_mesh(mesh, 0.025 if "link" in mesh.name else 0.002))
-            Path(folder, "panda.urdf").write_text(urdf.replace("package://", ""))
-            Path(folder, "meshes").symlink_to(panda / "meshes")
-            robot = self.sim.loadURDF(f"{folder}/panda.urdf", useFixedBase=True)
-        for finger in FINGERS:
-            self.sim.changeVisualShape(robot, finger, rgbaColor=(0.15, 0.15, 0.15, 1))
-        return robot
-
-    def load_object(self) -> int:
-        if self.task == "cube":
-            mass, boxes = 0.1, [((0.025, 0.025, 0.025), (0.0, 0.0, 0.0), 0.0)]  # half sizes, centre, yaw
-            looks = {"shapeType": pybullet.GEOM_BOX, "halfExtents": boxes[0][0]}
-        else:  # PyBullet's own mug collides as a solid cylinder; these boxes follow the hollow mesh
-            turns = np.arange(12) * math.pi / 6
-            wall = [((0.004, 0.01, 0.05), (0.037 * np.cos(a), 0.037 * np.sin(a), 0.0), a) for a in turns]
-            bottom = ((0.026, 0.026, 0.0045), (0, 0, -0.0455), 0)
-            handle = ((0.005, 0.0045, 0.025), (0, 0.076, 0), 0)
-            handle_ends = [((0.005, 0.016, 0.004), (0, 0.057, z), 0) for z in (-0.029, 0.029)]
-            mass, boxes = 0.2, [*wall, bottom, handle, *handle_ends]
-            mesh = str(DATA / "objects/mug.obj")
-            looks = {"shapeType": pybullet.GEOM_MESH, "fileName": mesh, "visualFramePosition": (0, 0, -0.05)}
-        sizes, centres, yaws = map(list, zip(*boxes, strict=True))  # tuples crash PyBullet here
-        shape = self.sim.createCollisionShapeArray(
-            [pybullet.GEOM_BOX] * len(boxes),
-            halfExtents=sizes,
-            collisionFramePositions=centres,
-            collisionFrameOrientations=[pybullet.getQuaternionFromEuler((0, 0, yaw)) for yaw in yaws],
-        )
-        body = self.sim.createMultiBody(mass, shape, self.sim.createVisualShape(**looks), (0.5, 0, 1))
-        self.sim.changeVisualShape(body, -1, rgbaColor=(0.9, 0.1, 0.1, 1))
-        self.sim.changeDynamics(body, -1, lateralFriction=1.0)
-        return body
-
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Observation, dict]:
-        super().reset(seed=seed)
-        self.sim.restoreState(self.start_state)
-        # Bullet caches contacts, which would carry the last episode into this one. These two calls drop them.
-        self.sim.performCollisionDetection()
-        self.sim.setCollisionFilterGroupMask(self.object, -1, 1, -1)
-        x, y, yaw = self.np_random.uniform((0.4, -0.15, -math.pi), (0.6, 0.15, math.pi))
-        orientation = pybullet.getQuaternionFromEuler((0, 0, yaw))
-        self.sim.resetBasePositionAndOrientation(self.object, (x, y, REST_HEIGHT[self.task]), orientation)
-        named = {"fixed": Camera(), "random": Camera.random(self.np_random)}
-        self.camera = self.view if isinstance(self.view, Camera) else named[self.view]
-        self.steps = self.lifted_steps = 0
-        return self.observe(), {}
-
-    def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict]:
-        self.move(next_pose(self.hand_pose(), action), open_fingers=action[4] > 0)
-        lifted = self.is_lifted()
-        self.steps += 1
-        self.lifted_steps += lifted
-        truncated = self.steps >= self.max_steps or self.lifted_steps >= self.max_lifted_steps
-        return self.observe(), 100.0 * lifted, False, truncated, {}
-
-    def move(self, pose: np.ndarray, open_fingers: bool) -> None:
-        """Drive the motors towards a pose for one control step."""
-        self.sim.setJointMotorControlArray(
-            self.robot,
-            [*ARM, *FINGERS],
-            pybullet.POSITION_CONTROL,
-            targetPositions=[*inverse_kinematics(*pose), *[0.04 * open_fingers] * 2],
-            positionGains=[0.3] * 9,
-            forces=[87, 87, 87, 87, 12, 12, 12, 20, 20],
-        )
-        for _ in range(120 // CONTROL_HZ):
-            self.sim.stepSimulation()
-
-    def hand_pose(self) -> np.ndarray:
-        position, orientation = self.sim.getLinkState(self.robot, FINGERTIPS, computeForwardKinematics=True)[4:6]
-        return np.array([*position, pybullet.getEulerFromQuaternion(orientation)[2]])
-
-    def object_pose(self) -> np.ndarray:
-        position, orientation = self.sim.getBasePositionAndOrientation(self.object)
-        return np.array([*position, pybullet.getEulerFromQuaternion(orientation)[2]])
-
-    def is_held(self) -> bool:
-        touching = {point[3] for point in self.sim.getContactPoints(self.robot, self.object) if point[9] > 0}
-        return touching.issuperset(FINGERS)
-
-    def is_lifted(self) -> bool:
-        return bool(self.object_pose()[2] >= REST_HEIGHT[self.task] + 0.1) and self.is_held()
-
-    def observe(self) -> Observation:
-        x, y, z, yaw = self.hand_pose()
-        eye = (x + 0.06 * math.cos(yaw), y + 0.06 * math.sin(yaw), z + 0.07)
-        on_hand = camera_matrices(eye, (x, y, z - 0.06), (0, 0, 1), fov=80)
-        cameras = [self.camera.matrices(), on_hand, Camera(azimuth=90).matrices()][: self.cams]
-        joints = [state[0] for state in self.sim.getJointStates(self.robot, ARM)]
-        images = np.stack([self.photograph(camera, self.image_size) for camera in cameras])
-        return {"images": images, "joints": np.array(joints, np.float32)}
-
-    def photograph(self, matrices: tuple[Any, Any], size: int) -> np.ndarray:
-        """An RGB frame. The table is one flat colour, so we paint it: the renderer would take twice as long."""
-        rgba, depth = self.sim.getCameraImage(size, size, *matrices, flags=pybullet.ER_NO_SEGMENTATION_MASK)[2:4]
-        rgba = np.asarray(rgba, np.uint8).ravel()
-        over_table = (TABLE_EDGES @ table_homography(matrices) @ pixel_grid(size) > 0).all(0)
-        np.putmask(rgba.view(np.uint32), over_table & (np.ravel(depth) > 0.99999), TABLE_PIXEL.view(np.uint32))
-        return rgba.reshape(size, size, 4)[..., :3]
-
-    def render(self) -> Any:
-        return self.photograph(self.camera.matrices(), 168)
-
-    def close(self) -> None:
-        if self.sim.isConnected():
-            self.sim.disconnect()
-            self.sim.client = -1  # PyBullet gives the old number to the next world
-
-
-# <<< simulator
-
-# >>> policy (owner: evaluate.py) ----------------------------------------------------------------------------
-FORMAT_VERSION = 1
-FEATURES = 64
+# >>> networks (owner: evaluate.py)
+FEATURES = 64  # the size of o in Eq. 2
+ENCODER_STRIDE = 16  # pixels along the side of the patch that becomes one token
+TOKEN_FEATURES = 16  # what is kept of each token before the tokens are flattened
+PROJECTION_WIDTH = 256
+HEAD_WIDTH = 128  # of the hidden layers of the actor and the critics
+PIXEL_MEAN = 128
+PIXEL_SCALE = 64
+JOINT_SCALE = 4  # per radian, which gives the joints' movements about the pixels' size
 
 
 @dataclass(frozen=True)
@@ -337,341 +226,1197 @@ class PolicySpec:
     fusion: str = "concat"
 
 
+class Encoder(nn.Module):
+    """f in Eq. 2: twelve convolutions and one self-attention layer, which the cameras share.
+
+    Every shipped checkpoint needs these layers as they are. To change the student's alone, use
+    `StudentEncoder` in distill_student.py.
+    """
+
+    start_joints: Tensor
+
+    def __init__(self, spec: PolicySpec) -> None:
+        super().__init__()
+        self.spec = spec
+        width = spec.width
+        half = width // 2
+        self.convolutions = nn.Sequential(  # shrinking early is what makes a CPU enough
+            nn.Conv2d(3, half, 6, stride=4, padding=1),  # 84 pixels a side become 21
+            nn.ReLU(inplace=True),
+            nn.Conv2d(half, half, 3, stride=2, padding=1),  # then 11
+            nn.ReLU(inplace=True),
+            Residual(half),
+            nn.Conv2d(half, width, 3, stride=2, padding=1),  # then 6
+            nn.ReLU(inplace=True),
+            Residual(width),
+            Residual(width),
+            Residual(width),
+            nn.Conv2d(width, width, 1),
+        )
+        cropped_size = spec.image_size - spec.image_size % 4  # the first stride drops the rest
+        tokens = math.ceil(cropped_size / ENCODER_STRIDE) ** 2
+        self.position = nn.Parameter(0.1 * torch.randn(tokens, width))
+        self.self_attention = Attention(width)
+        self.cross_attention = Attention(width) if spec.fusion == "cross-view" else None
+        self.squeeze = nn.Linear(width, TOKEN_FEATURES)
+
+        inputs = spec.cams * tokens * TOKEN_FEATURES
+        if spec.joint_state:
+            inputs += ARM_JOINTS
+        self.project = nn.Sequential(
+            mlp(inputs, PROJECTION_WIDTH, FEATURES),
+            nn.LayerNorm(FEATURES),
+            nn.Tanh(),
+        )
+        self.register_buffer("start_joints", torch.tensor(START_JOINTS).float(), persistent=False)
+
+    def forward(self, images: Tensor, joints: Tensor | None = None) -> Tensor:
+        """uint8 (B, cameras, H, W, 3) images and (B, 7) joint angles -> (B, FEATURES)."""
+        self.check_input(images, joints)
+        dtype = fastest_float(images.device) if self.training else torch.float32
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            pixels = images.flatten(0, 1).permute(0, 3, 1, 2).to(dtype)  # (B * cameras, 3, H, W)
+            pixels.sub_(PIXEL_MEAN).div_(PIXEL_SCALE)
+            tokens = self.convolutions(pixels).flatten(2).mT  # (B * cameras, tokens, width)
+            tokens = self.self_attention(tokens + self.position.to(dtype))
+            tokens = tokens.unflatten(0, images.shape[:2])  # (B, cameras, tokens, width)
+            if self.cross_attention:  # Jangir et al.: each of two cameras reads from the other
+                tokens = self.cross_attention(tokens, context=tokens.flip(1))
+            flat = self.squeeze(tokens).flatten(1).float()
+        if self.spec.joint_state and joints is not None:
+            movement = joints.float() - self.start_joints
+            flat = torch.cat([flat, JOINT_SCALE * movement], dim=1)
+        return self.project(flat)
+
+    def check_input(self, images: Tensor, joints: Tensor | None) -> None:
+        cams, size = self.spec.cams, self.spec.image_size
+        require(
+            images.dtype == torch.uint8 and images.shape[1:] == (cams, size, size, 3),
+            f"images must be uint8 (N, {cams}, {size}, {size}, 3), "
+            f"not {images.dtype} {tuple(images.shape)}",
+        )
+        if self.spec.joint_state:
+            fits = joints is not None and joints.shape == (len(images), ARM_JOINTS)
+            require(fits, f"this policy needs joint angles too, as (N, {ARM_JOINTS})")
+
+
+class Policy(nn.Module):
+    """An encoder, and an actor that gives the mean and the width of a tanh-squashed Gaussian."""
+
+    encoder_class = Encoder
+
+    def __init__(self, spec: PolicySpec, reference_frame: Tensor) -> None:
+        super().__init__()
+        self.spec = spec
+        self.reference_frame = reference_frame  # (cameras, H, W, 3): what it expects to see
+        self.encoder = self.encoder_class(spec)
+        self.encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.actor = mlp(FEATURES, HEAD_WIDTH, HEAD_WIDTH, 2 * ACTION_SIZE)
+
+    def forward(self, images: Tensor, joints: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The deterministic action, (B, 5), and the features that it came from, (B, FEATURES)."""
+        features = self.encoder(images, joints)
+        mean = self.actor(features)[:, :ACTION_SIZE]
+        return mean.tanh(), features
+
+    @torch.no_grad()
+    def act(self, images: np.ndarray, joints: np.ndarray | None = None) -> np.ndarray:
+        """uint8 (N, cameras, H, W, 3), and (N, 7) joint angles if it needs them -> (N, 5)."""
+        device = self.encoder.position.device
+        frames = torch.tensor(np.ascontiguousarray(images), device=device)
+        angles = None
+        if joints is not None and self.spec.joint_state:
+            require(np.isfinite(joints).all(), "joint angles must be finite")
+            angles = torch.tensor(np.ascontiguousarray(joints, np.float32), device=device)
+        action, _ = self(frames, angles)
+        return action.cpu().numpy()
+
+
 class Residual(nn.Module):
+    """Two convolutions, whose output is added to their input."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.first = nn.Conv2d(channels, channels, 3, padding=1)
         self.second = nn.Conv2d(channels, channels, 3, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (self.second(self.first(x).relu_()) + x).relu_()
+        hidden = self.first(x).relu_()
+        return (self.second(hidden) + x).relu_()
 
 
 class Attention(nn.Module):
-    """One residual attention head, in which `tokens` read from `context`. Both are (..., tokens, channels)."""
+    """One residual attention head, in which `tokens` read from `context`, or from each other."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(channels)
-        self.query, self.key, self.value = (nn.Linear(channels, channels) for _ in range(3))
+        self.query = nn.Linear(channels, channels)
+        self.key = nn.Linear(channels, channels)
+        self.value = nn.Linear(channels, channels)
 
     def forward(self, tokens: Tensor, context: Tensor | None = None) -> Tensor:
+        """Both inputs, and the output, are (..., tokens, channels)."""
         x = self.norm(tokens)
         context = x if context is None else self.norm(context)
-        # Written out, since the backward pass of torch's fused attention is five times slower on a CPU.
-        weights = (self.query(x) @ self.key(context).mT / math.sqrt(x.shape[-1])).softmax(-1)
-        return tokens + weights @ self.value(context)
-
-
-class Encoder(nn.Module):
-    """f in Eq. 2: twelve convolutions and one self-attention layer, which the cameras share."""
-
-    def __init__(self, spec: PolicySpec) -> None:
-        super().__init__()
-        self.spec, width = spec, spec.width
-        self.convolutions = nn.Sequential(  # shrinking early is what makes a CPU enough
-            nn.Conv2d(3, width // 2, 6, stride=4, padding=1),  # 84 pixels -> 21
-            nn.ReLU(inplace=True),
-            nn.Conv2d(width // 2, width // 2, 3, stride=2, padding=1),  # -> 11
-            nn.ReLU(inplace=True),
-            Residual(width // 2),
-            nn.Conv2d(width // 2, width, 3, stride=2, padding=1),  # -> 6
-            nn.ReLU(inplace=True),
-            *(Residual(width) for _ in range(3)),
-            nn.Conv2d(width, width, 1),
-        )
-        tokens = math.ceil(spec.image_size // 4 / 4) ** 2
-        self.position = nn.Parameter(0.1 * torch.randn(tokens, width))
-        self.self_attention = Attention(width)
-        self.cross_attention = Attention(width) if spec.fusion == "cross-view" else None
-        self.squeeze = nn.Linear(width, 16)
-        inputs = spec.cams * tokens * 16 + 7 * spec.joint_state
-        self.project = nn.Sequential(mlp(inputs, 256, FEATURES), nn.LayerNorm(FEATURES), nn.Tanh())
-        self.start_joints: Tensor
-        self.register_buffer("start_joints", torch.tensor(START_JOINTS).float(), persistent=False)
-
-    def forward(self, images: Tensor, joints: Tensor | None) -> Tensor:
-        """uint8 (B, cameras, H, W, 3) and (B, 7) -> (B, FEATURES)."""
-        dtype = fastest_float(images.device) if self.training else torch.float32
-        with torch.autocast(images.device.type, enabled=dtype == torch.bfloat16, dtype=torch.bfloat16):
-            pixels = images.flatten(0, 1).permute(0, 3, 1, 2).to(dtype).sub_(128).div_(64)  # channels last
-            tokens = self.convolutions(pixels).flatten(2).mT + self.position.to(dtype)
-            tokens = self.self_attention(tokens).unflatten(0, images.shape[:2])  # (B, cameras, tokens, width)
-            if self.cross_attention:  # Jangir et al.: each of two views reads from the other
-                tokens = self.cross_attention(tokens, context=tokens.flip(1))
-            x = self.squeeze(tokens).flatten(1).float()
-        if self.spec.joint_state and joints is not None:
-            x = torch.cat([x, 4 * (joints - self.start_joints)], 1)
-        return self.project(x)
-
-
-def fastest_float(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware has it. Where torch has to emulate it, it is many times slower."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
+        # The backward pass of torch's fused attention is five times slower than this on a CPU.
+        scores = self.query(x) @ self.key(context).mT / math.sqrt(x.shape[-1])
+        return tokens + scores.softmax(-1) @ self.value(context)
 
 
 def mlp(*sizes: int) -> nn.Sequential:
+    """Linear layers of these sizes, with LayerNorm and ReLU between them."""
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU()]
-    return nn.Sequential(*layers[:-2])
+        if layers:
+            layers += [nn.LayerNorm(inputs), nn.ReLU()]
+        layers.append(nn.Linear(inputs, outputs))
+    return nn.Sequential(*layers)
 
 
-class Policy(nn.Module):
-    """An encoder, and an actor that gives the mean and the log deviation of a tanh-squashed Gaussian."""
-
-    def __init__(self, spec: PolicySpec, reference_frame: Tensor) -> None:
-        super().__init__()
-        self.spec = spec
-        self.reference_frame = reference_frame  # (cameras, H, W, 3): what it expects to see
-        self.encoder = Encoder(spec).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.actor = mlp(FEATURES, 128, 128, 2 * ACTION_SIZE)
-
-    def forward(self, images: Tensor, joints: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The deterministic action, and the features that it came from."""
-        features = self.encoder(images, joints)
-        return self.actor(features)[:, :ACTION_SIZE].tanh(), features
-
-    @torch.no_grad()
-    def act(self, images: np.ndarray, joints: np.ndarray | None = None) -> np.ndarray:
-        """uint8 (N, cameras, H, W, 3), and (N, 7) joint angles if it needs them -> float32 (N, 5)."""
-        shape = (self.spec.cams, self.spec.image_size, self.spec.image_size, 3)
-        fits = images.dtype == np.uint8 and images.shape[1:] == shape
-        require(fits, f"images must be uint8 (N, {str(shape)[1:]}, not {images.dtype} {images.shape}")
-        has_joints = joints is not None and joints.shape == (len(images), 7)
-        require(has_joints or not self.spec.joint_state, "this policy needs joint angles too, as (N, 7)")
-        device = self.encoder.position.device
-        angles = None if joints is None else torch.tensor(joints, dtype=torch.float32, device=device)
-        return self(torch.from_numpy(images.copy()).to(device), angles)[0].cpu().numpy()
+def fastest_float(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has it. Where torch has to emulate it, it is far slower."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        in_hardware = torch.cpu._is_avx512_bf16_supported()
+        native = in_hardware and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
 
 
-def load_policy(checkpoint: str | Path) -> Policy:
-    """Open a checkpoint file, a run folder, or a shipped checkpoint by its name, on the CPU."""
-    package = find_spec("viewdistill")
-    homes = [Path(__file__).parent, *getattr(package, "submodule_search_locations", [])]
-    shipped = {file.stem: file for home in reversed(homes) for file in Path(home).glob("checkpoints/*.pt")}
-    candidates = [Path(checkpoint), Path(checkpoint, "policy.pt"), shipped.get(str(checkpoint))]
-    files = [file for file in candidates if file and file.is_file()]
-    require(files, f"no checkpoint at {checkpoint}; the shipped ones are {', '.join(sorted(shipped))}")
-    try:
-        saved = torch.load(files[0], map_location="cpu", weights_only=True)
-        for name, ours in (("format_version", FORMAT_VERSION), ("scene_version", SCENE_VERSION)):
-            require(saved[name] == ours, f"{files[0]} has {name} {saved[name]}, but this code has {ours}")
-        policy = Policy(PolicySpec(**saved["spec"]), saved["reference_frame"])
-        policy.load_state_dict(saved["weights"])
-    except InputError:
-        raise
-    except Exception as error:  # a damaged file can fail anywhere in zip, pickle or torch
-        raise InputError(f"{files[0]} is cut off, or is not a viewdistill policy ({type(error).__name__})") from error
-    require(all(weight.isfinite().all() for weight in policy.parameters()), f"{files[0]} has non-finite weights")
-    return policy.eval().requires_grad_(False)
+# <<< networks 16c6c7a4
+
+# ==== 3. The task =================================================================================
+
+# >>> task (owner: evaluate.py)
+# Lengths are in metres, in the robot's base frame: x forward, z up.
+# A pose is the fingertips' (x, y, z, yaw), with the yaw in radians.
+SCENE_VERSION = 1  # checkpoints record it; raise it when what a policy sees or does changes
+CONTROL_HZ = 10
+EPISODE_STEPS = 100
+ACTION_SIZE = 5  # dx, dy, dz and dyaw in [-1, 1], then the gripper
+GRIPPER = 4  # its place in an action; it opens above 0
+ACTION_SCALE = np.array([0.03, 0.03, 0.03, 0.2])
+WORKSPACE_LOW = np.array([0.3, -0.25, 0.012, -1.9])
+WORKSPACE_HIGH = np.array([0.7, 0.25, 0.35, 1.9])
+ARM_JOINTS = 7
+START_JOINTS = np.array([0, 0.00573, 0, -2.36059, 0, 2.36632, math.pi / 4])  # (0.5, 0, 0.22, 0)
+
+# A random view draws each of these uniformly. Eq. 4 gives one angle from 0 to an unstated limit;
+# we take both sides of the front camera, and vary the other parameters as the paper's text does.
+CAMERA_RANGES = {
+    "azimuth": (-60, 60),  # degrees from +x towards +y, so that 0 faces the robot
+    "elevation": (20, 55),
+    "distance": (0.75, 1.1),
+    "fov": (40, 55),  # the vertical field of view
+    "aspect": (0.9, 1.33),
+    "roll": (-5, 5),
+    "x": (0.45, 0.55),  # the point that it looks at
+    "y": (-0.05, 0.05),
+    "z": (0.05, 0.15),
+}
 
 
-# <<< policy
+def next_pose(pose: np.ndarray, action: np.ndarray) -> np.ndarray:
+    """Where an action sends the fingertips from their measured pose."""
+    step = ACTION_SCALE * np.clip(action[:GRIPPER], -1, 1)
+    return np.clip(pose + step, WORKSPACE_LOW, WORKSPACE_HIGH)
 
-# >>> trials (owner: evaluate.py) ----------------------------------------------------------------------------
-TUNING_SEED, REPORTING_SEED = 0, 1000
+
+# <<< task 2093748f
+
+# >>> env (owner: evaluate.py)
+REST_HEIGHT = {"cube": 0.025, "mug": 0.05}  # of the object's centre
+SPAWN_LOW = (0.4, -0.15, -math.pi)  # the object's x, y and yaw
+SPAWN_HIGH = (0.6, 0.15, math.pi)
+LIFT_HEIGHT = 0.1
+LIFT_REWARD = 100.0  # at every step at which the object is lifted
+MAX_IMAGE_SIZE = 4096
+FILM_SIZE = 168  # pixels
+SIDE_AZIMUTH = 90
+HAND_CAMERA_AHEAD = 0.06  # of the fingertips
+HAND_CAMERA_ABOVE = 0.07
+HAND_CAMERA_AIM_BELOW = 0.06
+HAND_CAMERA_FOV = 80
+
+
+@dataclass(frozen=True)
+class Camera:
+    """A third-person camera, in the terms of CAMERA_RANGES. The defaults are the front camera."""
+
+    azimuth: float = 0.0
+    elevation: float = 35.0
+    distance: float = 0.9
+    fov: float = 45.0
+    aspect: float = 1.0
+    roll: float = 0.0
+    x: float = 0.5
+    y: float = 0.0
+    z: float = 0.1
+
+    def __post_init__(self) -> None:
+        finite = all(map(math.isfinite, vars(self).values()))
+        if not (finite and self.distance > 0 and self.aspect > 0 and 0 < self.fov < 180):
+            raise InputError(f"{self} cannot be rendered")
+
+    @staticmethod
+    def random(rng: np.random.Generator, spread: float = 1.0) -> Camera:
+        """Eq. 4. `spread` is the share of each range in use: at 0, this is the front camera."""
+        values = {}
+        for name, (low, high) in CAMERA_RANGES.items():
+            front = getattr(Camera, name)
+            values[name] = front + spread * (rng.uniform(low, high) - front)
+        return Camera(**values)
+
+    def matrices(self) -> Matrices:
+        azimuth, elevation, roll = np.radians([self.azimuth, self.elevation, self.roll])
+        outward = np.array([math.cos(azimuth), math.sin(azimuth), 0])
+        right = np.array([-outward[1], outward[0], 0])
+        vertical = np.array([0, 0, 1])
+        back = math.cos(elevation) * outward + math.sin(elevation) * vertical
+        level_up = math.cos(elevation) * vertical - math.sin(elevation) * outward
+        up = math.cos(roll) * level_up + math.sin(roll) * right
+        target = np.array([self.x, self.y, self.z])
+        eye = target + self.distance * back
+        return camera_matrices(eye, target, up, self.fov, self.aspect)
+
+
+View = Camera | Literal["fixed", "random"]  # where the front camera stands
+Observation = dict[str, np.ndarray]
+
+
+class LiftEnv(gym.Env):
+    """A Panda lifts a cube or a mug. Cameras 1 to 3 are in front, on the hand and at the side.
+
+    An episode has no terminal state. It is cut after `max_steps`, or after `max_lifted_steps`
+    steps with the object lifted.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": CONTROL_HZ}  # noqa: RUF012
+
+    def __init__(
+        self,
+        task: str = "cube",
+        cams: int = 3,
+        image_size: int = 84,
+        view: View = "fixed",
+        max_steps: int = EPISODE_STEPS,
+        max_lifted_steps: int = EPISODE_STEPS,
+        render_mode: str | None = None,
+    ) -> None:
+        require(task in REST_HEIGHT, f"task must be one of {list(REST_HEIGHT)}, not {task!r}")
+        require(cams in (1, 2, 3), f"cams must be 1, 2 or 3, not {cams!r}")
+        require(1 <= image_size <= MAX_IMAGE_SIZE, f"image_size must be 1 to {MAX_IMAGE_SIZE}")
+        require(min(max_steps, max_lifted_steps) >= 1, "an episode needs at least one step")
+        require(render_mode in (None, "rgb_array"), 'the only render_mode is "rgb_array"')
+        check_view(view)
+        self.task = task
+        self.cams = cams
+        self.image_size = image_size
+        self.view = view
+        self.max_steps = max_steps
+        self.max_lifted_steps = max_lifted_steps
+        self.render_mode = render_mode
+        self.action_space = gym.spaces.Box(-1, 1, (ACTION_SIZE,))
+        self.observation_space: gym.spaces.Dict = gym.spaces.Dict(
+            images=gym.spaces.Box(0, 255, (cams, image_size, image_size, 3), np.uint8),
+            joints=gym.spaces.Box(-4, 4, (ARM_JOINTS,)),
+        )
+
+        self.sim = Simulation()
+        self.table = load_table(self.sim)
+        self.robot = self.load_robot()
+        prepare_robot(self.sim, self.robot)
+        self.object = load_object(self.sim, task)
+        self.start_state = self.sim.saveState()
+        self.has_reset = False
+
+    def load_robot(self) -> int:
+        return load_coarse_panda(self.sim)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict | None = None
+    ) -> tuple[Observation, dict]:
+        require(not options, "this env takes no options at reset")
+        check_view(self.view)
+        super().reset(seed=seed)
+        self.sim.restoreState(self.start_state)
+        # Bullet caches contacts, which would carry the last episode into this one. Drop them.
+        self.sim.performCollisionDetection()
+        self.sim.setCollisionFilterGroupMask(self.object, BASE_LINK, 1, -1)
+
+        x, y, yaw = self.np_random.uniform(SPAWN_LOW, SPAWN_HIGH)
+        position = (x, y, REST_HEIGHT[self.task])
+        self.sim.resetBasePositionAndOrientation(self.object, position, turn_about_z(yaw))
+
+        # This is drawn even when it is not used, so that later draws do not depend on the view.
+        random_camera = Camera.random(self.np_random)
+        if isinstance(self.view, Camera):
+            self.camera = self.view
+        else:
+            self.camera = random_camera if self.view == "random" else Camera()
+        self.steps = 0
+        self.lifted_steps = 0
+        self.has_reset = True
+        return self.observe(), {}
+
+    def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict]:
+        require(self.has_reset, "call reset before step")
+        action = np.asarray(action, float)
+        if action.shape != (ACTION_SIZE,) or not np.isfinite(action).all():
+            raise InputError(f"an action is {ACTION_SIZE} finite numbers, not {action.tolist()}")
+
+        self.move(next_pose(self.hand_pose(), action), open_fingers=action[GRIPPER] > 0)
+        lifted = self.is_lifted()
+        self.steps += 1
+        if lifted:
+            self.lifted_steps += 1
+        reward = LIFT_REWARD if lifted else 0.0
+        terminated = False
+        truncated = self.steps >= self.max_steps or self.lifted_steps >= self.max_lifted_steps
+        return self.observe(), reward, terminated, truncated, {}
+
+    def observe(self) -> Observation:
+        side = Camera(azimuth=SIDE_AZIMUTH)
+        cameras = [self.camera.matrices(), self.hand_camera(), side.matrices()]
+        images = [self.photograph(camera, self.image_size) for camera in cameras[: self.cams]]
+        joints = joint_positions(self.sim, self.robot, ARM)
+        return {"images": np.stack(images), "joints": np.array(joints, np.float32)}
+
+    def hand_camera(self) -> Matrices:
+        x, y, z, yaw = self.hand_pose()
+        eye = (
+            x + HAND_CAMERA_AHEAD * math.cos(yaw),
+            y + HAND_CAMERA_AHEAD * math.sin(yaw),
+            z + HAND_CAMERA_ABOVE,
+        )
+        target = (x, y, z - HAND_CAMERA_AIM_BELOW)
+        return camera_matrices(eye, target, up=(0, 0, 1), fov=HAND_CAMERA_FOV)
+
+    def is_lifted(self) -> bool:
+        height = self.object_pose()[2]
+        return bool(height >= REST_HEIGHT[self.task] + LIFT_HEIGHT) and self.is_held()
+
+    def is_held(self) -> bool:
+        """Whether both fingers press on the object."""
+        contacts = self.sim.getContactPoints(self.robot, self.object)
+        pressing = {contact[CONTACT_LINK] for contact in contacts if contact[CONTACT_FORCE] > 0}
+        return pressing.issuperset(FINGERS)
+
+    def hand_pose(self) -> np.ndarray:
+        link = self.sim.getLinkState(self.robot, FINGERTIPS, computeForwardKinematics=True)
+        return as_pose(link[LINK_POSITION], link[LINK_ORIENTATION])
+
+    def object_pose(self) -> np.ndarray:
+        return as_pose(*self.sim.getBasePositionAndOrientation(self.object))
+
+    def move(self, pose: np.ndarray, open_fingers: bool) -> None:
+        """Drive the motors towards a pose for one control step."""
+        finger = FINGER_TRAVEL * open_fingers
+        self.sim.setJointMotorControlArray(
+            self.robot,
+            MOTORS,
+            pybullet.POSITION_CONTROL,
+            targetPositions=[*inverse_kinematics(*pose), finger, finger],
+            positionGains=[MOTOR_GAIN] * len(MOTORS),
+            forces=MOTOR_FORCES,
+        )
+        for _ in range(PHYSICS_HZ // CONTROL_HZ):
+            self.sim.stepSimulation()
+
+    def photograph(self, matrices: Matrices, size: int) -> np.ndarray:
+        """One frame, as uint8 (size, size, 3)."""
+        flags = pybullet.ER_NO_SEGMENTATION_MASK
+        _, _, rgba, depth, _ = self.sim.getCameraImage(size, size, *matrices, flags=flags)
+        return paint_table(rgba, depth, matrices, size)
+
+    def render(self) -> Any:
+        require(self.has_reset, "call reset before render")
+        return self.photograph(self.camera.matrices(), FILM_SIZE)
+
+    def close(self) -> None:
+        self.sim.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an env cannot be copied or pickled, as its world is inside PyBullet")
+
+
+def check_view(view: View) -> None:
+    if not isinstance(view, Camera) and view not in ("fixed", "random"):
+        raise InputError(f'a view is "fixed", "random" or this script\'s Camera, not {view!r}')
+
+
+# <<< env 1ea91f61
+
+# ==== 4. Machinery ================================================================================
+
+# >>> trials (owner: evaluate.py)
+# ---- Trials --------------------------------------------------------------------------------------
+
+TUNING_SEED = 0
+REPORTING_SEED = 1000
 FIRST_TRIAL_SEED = 2**64  # training seeds its envs below this, so it never draws a trial
-CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+Z_95 = 1.96  # 95% of a normal distribution lies within this many standard deviations
+GIF_COLUMNS = 4
+WORKER_NICENESS = 5  # on two cores, the update is what a run waits for
+WORKER_DIED = "a simulator process died, perhaps out of memory"
+PROCESS_START = "fork" if sys.platform == "linux" else "spawn"  # forking saves importing torch
+STOP_SIGNALS = (
+    signal.SIGINT,  # Ctrl-C
+    signal.SIGTERM,
+    signal.SIGHUP,  # a closed terminal
+    signal.SIGQUIT,
+    signal.SIGUSR1,  # schedulers send this and the next three at their limits
+    signal.SIGUSR2,
+    signal.SIGXCPU,
+    signal.SIGALRM,
+)
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One scored episode. Every policy meets the same object pose and random camera in it."""
+
     seed: int
     index: int
     view: View
     stop_at_lift: bool = False  # enough to judge success, though not the return
     film: bool = False
 
-
-def become_worker() -> None:
-    """Leave Ctrl-C to the main process, and never outlive it."""
-    if parent := multiprocessing.parent_process():
-        torch.set_num_threads(1)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        os.nice(5)  # on two cores, the update is what the run waits for
-
-        def follow_parent() -> None:
-            parent.join()
-            os._exit(1)
-
-        threading.Thread(target=follow_parent, daemon=True).start()
+    @property
+    def env_seed(self) -> int:
+        return FIRST_TRIAL_SEED * (1 + self.seed) + self.index
 
 
-@functools.cache
-def open_arena(checkpoint: str | Path) -> tuple[Policy, LiftEnv]:
-    become_worker()
-    policy = load_policy(checkpoint)
-    return policy, LiftEnv(policy.spec.task, policy.spec.cams, policy.spec.image_size)
+class Outcome(NamedTuple):
+    total_reward: float
+    frames: list[np.ndarray]
 
 
-def play(checkpoint: str | Path, trial: Trial) -> tuple[float, list[np.ndarray]]:
-    """One trial's return and frames. It runs whole in one worker, so the number of workers cannot change it."""
-    policy, env = open_arena(checkpoint)
-    env.view, env.max_lifted_steps = trial.view, 1 if trial.stop_at_lift else EPISODE_STEPS
-    obs, _ = env.reset(seed=FIRST_TRIAL_SEED * (1 + trial.seed) + trial.index)
-    total, frames, over = 0.0, [], False
-    while not over:
+def play(policy: Policy | str | Path, trial: Trial) -> Outcome:
+    """Run one trial of a policy, or of a checkpoint as it is now."""
+    if isinstance(policy, str | Path):
+        policy = load_policy(policy)
+    with LiftEnv(policy.spec.task, policy.spec.cams, policy.spec.image_size) as env:
+        outcome = play_in(env, policy, trial)
+    return outcome
+
+
+def play_in(env: LiftEnv, policy: Policy, trial: Trial) -> Outcome:
+    env.view = trial.view
+    env.max_lifted_steps = 1 if trial.stop_at_lift else EPISODE_STEPS
+    obs, _ = env.reset(seed=trial.env_seed)
+    total_reward = 0.0
+    frames = []
+    truncated = False
+    while not truncated:
         if trial.film and env.lifted_steps < CONTROL_HZ:  # the film ends a second into the lift
             frames.append(env.render())
-        obs, reward, _, over, _ = env.step(policy.act(obs["images"][None], obs["joints"][None])[0])
-        total += reward
-    return total, frames
+        action = policy.act(obs["images"][None], obs["joints"][None])[0]
+        obs, reward, _, truncated, _ = env.step(action)
+        total_reward += reward
+    return Outcome(total_reward, frames)
 
 
-def run_trials(checkpoint: str | Path, trials: list[Trial], workers: int) -> list[tuple[float, list[np.ndarray]]]:
-    with ProcessPoolExecutor(min(workers, len(trials))) as pool:
-        results = pool.map(functools.partial(play, checkpoint), trials)
-        return list(tqdm(results, "trials", len(trials), leave=False, disable=None))
+def run_trials(policy: Policy, trials: list[Trial], workers: int) -> list[Outcome]:
+    """Each trial runs whole in one worker, so the number of workers cannot change its outcome."""
+    pool = ProcessPoolExecutor(
+        max_workers=min(workers, len(trials)),
+        mp_context=multiprocessing.get_context(PROCESS_START),
+        initializer=start_trial_worker,
+        initargs=(policy,),
+    )
+    try:
+        outcomes = pool.map(play_in_worker, trials)
+        return list(tqdm(outcomes, "trials", len(trials), leave=False, disable=None))
+    except BrokenExecutor:
+        raise ChildProcessError(WORKER_DIED) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+trial_worker: dict[str, Any] = {}  # in a worker process, the env and policy of all its trials
+
+
+def start_trial_worker(policy: Policy) -> None:
+    become_worker()
+    trial_worker["policy"] = policy
+    trial_worker["env"] = LiftEnv(policy.spec.task, policy.spec.cams, policy.spec.image_size)
+
+
+def play_in_worker(trial: Trial) -> Outcome:
+    return play_in(trial_worker["env"], trial_worker["policy"], trial)
+
+
+def become_worker() -> None:
+    """In a child process: leave stopping to the parent, and never outlive it."""
+    parent = multiprocessing.parent_process()
+    if parent is None:
+        return
+    torch.set_num_threads(1)
+    os.nice(WORKER_NICENESS)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # which is how a pool ends its workers
+
+    def follow_parent() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, or its container's CPU quota if that is less."""
+    if sys.platform != "linux":
+        return os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0))
+    cgroup_2_files = ["cpu.max"]
+    cgroup_1_files = ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]
+    for files in (cgroup_2_files, cgroup_1_files):
+        with suppress(OSError, ValueError):  # there is no such file, or the quota is "max"
+            text = " ".join(Path("/sys/fs/cgroup", file).read_text() for file in files)
+            quota, period = map(int, text.split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
 
 
 def summarise(returns: list[float]) -> dict[str, Any]:
     """The success rate with its 95% Wilson interval, and the mean return."""
-    n, rate, z = len(returns), float(np.mean(np.greater(returns, 0))), 1.96
-    centre, radius = rate + z**2 / (2 * n), z * math.sqrt(rate * (1 - rate) / n + z**2 / (4 * n**2))
-    interval = [round((centre + side * radius) / (1 + z**2 / n), 4) for side in (-1, 1)]
-    return {"success_rate": rate, "success_interval": interval, "mean_return": float(np.mean(returns)), "episodes": n}
+    n = len(returns)
+    require(n > 0, "there are no trials to summarise")
+    rate = float(np.mean(np.greater(returns, 0)))
+    shrinkage = 1 + Z_95**2 / n
+    centre = (rate + Z_95**2 / (2 * n)) / shrinkage
+    radius = Z_95 * math.sqrt(rate * (1 - rate) / n + Z_95**2 / (4 * n**2)) / shrinkage
+    low = max(0.0, centre - radius)
+    high = min(1.0, centre + radius)
+    return {
+        "success_rate": rate,
+        "success_interval": [round(low, 4), round(high, 4)],
+        "mean_return": float(np.mean(returns)),
+        "episodes": n,
+    }
 
 
 def describe(score: dict[str, Any]) -> str:
-    template = "success {success_rate:.1%} (95% interval {0:.1%} to {1:.1%}), mean return {mean_return:.0f}"
-    return template.format(*score["success_interval"], **score) + f", {score['episodes']} trials"
+    low, high = score["success_interval"]
+    return (
+        f"success {score['success_rate']:.1%} (95% interval {low:.1%} to {high:.1%}), "
+        f"mean return {score['mean_return']:.0f}, {score['episodes']} trials"
+    )
 
 
-def save_gif(checkpoint: str | Path, trials: list[Trial], workers: int, path: Path) -> None:
-    """Film trials side by side, four to a row."""
-    films = [frames for _, frames in run_trials(checkpoint, [replace(t, film=True) for t in trials], workers)]
-    size, columns = len(films[0][0]), min(len(films), 4)
+def save_gif(policy: Policy, trials: list[Trial], workers: int, path: Path) -> None:
+    """Film trials side by side. One that ends early holds its last frame."""
+    filmed = [replace(trial, film=True) for trial in trials]
+    films = [outcome.frames for outcome in run_trials(policy, filmed, workers)]
+    columns = min(len(films), GIF_COLUMNS)
+    rows = math.ceil(len(films) / columns)
     sheets = []
     for step in range(max(map(len, films))):
-        sheets.append(Image.new("RGB", (size * columns, size * math.ceil(len(films) / columns)), "white"))
-        for index, film in enumerate(films):
-            corner = (size * (index % columns), size * (index // columns))
-            sheets[-1].paste(Image.fromarray(film[min(step, len(film) - 1)]), corner)
-    sheets[0].save(path, save_all=True, append_images=sheets[1:], duration=1000 // CONTROL_HZ, loop=0)
+        sheet = Image.new("RGB", (FILM_SIZE * columns, FILM_SIZE * rows), "white")
+        for index, frames in enumerate(films):
+            row, column = divmod(index, columns)
+            frame = frames[min(step, len(frames) - 1)]
+            sheet.paste(Image.fromarray(frame), (FILM_SIZE * column, FILM_SIZE * row))
+        sheets.append(sheet)
+    milliseconds = 1000 // CONTROL_HZ
+    sheets[0].save(path, save_all=True, append_images=sheets[1:], duration=milliseconds, loop=0)
 
 
-# <<< trials
+# <<< trials ea9540fd
 
-# ---- Flags -------------------------------------------------------------------------------------------------
+# >>> checkpoints (owner: evaluate.py)
+# ---- Checkpoints ---------------------------------------------------------------------------------
 
-
-@dataclass
-class Args:
-    checkpoint: tuple[str, ...] = ("student-cube",)
-    """a file, a run folder or a shipped name; --view-map takes several"""
-    view: Literal["fixed", "random"] = "random"
-    """where the front camera stands; a teacher keeps its other cameras"""
-    camera: tuple[float, float, float] | None = None
-    """or place it yourself: azimuth and elevation in degrees, and distance in metres"""
-    episodes: int | None = None
-    """trials: 100, or with --view-map 10 at each position"""
-    seed: int = REPORTING_SEED
-    """which trials; 1000 is for reported scores and 0 for tuning"""
-    json: Path | None = None
-    """write the result to this file"""
-    capture_video: bool = False
-    """film the first trials side by side, as a GIF in --out-dir"""
-    video_trials: int = 8
-    """how many trials to film; from random views, each has its own camera"""
-    failed_only: bool = False
-    """film only trials that failed"""
-    view_map: bool = False
-    """plot success over azimuth and elevation, as a PNG in --out-dir"""
-    out_dir: Path = Path("videos")
-    """where the GIF and the map go"""
-    num_envs: int = min(CORES, 16)
-    """worker processes; the result does not depend on it"""
+CHECKPOINT_VERSION = 2
+MAX_CHECKPOINT_MB = 500  # the widest policy that can be trained takes under a tenth of this
+SPEC_LIMITS = {"cams": (1, 3), "width": (2, 512), "image_size": (32, 256)}
+OUTPUT_TOLERANCE = 1e-3  # far above the rounding that differs between machines
+VERSION_1_ACTION = [0.70054, -0.08089, -0.48091, -0.33181, 0.18693]  # see `matches_version_1`
+OTHER_NETWORK = "open it with the script that trained it, as evaluate.py --script FILE does"
+RUN_FILES = (  # what a trainer writes into its run folder
+    "args.json",
+    "metrics.jsonl",
+    "policy.pt",
+    "state.pt",
+    "teacher-copy.pt",
+    "demos-copy.jsonl",
+    "result.json",
+    "curve.png",
+    "rollout.gif",
+)
 
 
-# ---- Reports -----------------------------------------------------------------------------------------------
-MAP_AZIMUTHS = range(-90, 91, 20)  # training covers -60..60
-MAP_ELEVATIONS = range(5, 76, 10)  # and 20..55
+def load_policy(checkpoint: str | Path, network: type[Policy] = Policy) -> Policy:
+    """Open a checkpoint file, a run folder, or a shipped checkpoint by its name, on the CPU."""
+    return read_checkpoint(checkpoint).load(network)
 
 
-def label(checkpoint: str) -> str:
-    """A short name: a policy.pt goes by its run folder."""
-    path = Path(checkpoint).absolute()
-    return path.parent.name if path.name == "policy.pt" else path.name.removesuffix(".pt")
+def read_checkpoint(name: str | Path) -> Checkpoint:
+    """Read a file or a run folder's policy, and failing those the shipped policy of that name."""
+    require(name != "", "a checkpoint's name is empty")
+    path = user_path(name)
+    for file in (path, path / "policy.pt"):
+        if file.is_file():
+            megabytes = file.stat().st_size / 1e6
+            require(megabytes <= MAX_CHECKPOINT_MB, f"{file} is too large to be a policy")
+            return Checkpoint(str(file), file.read_bytes())
+    return read_shipped_checkpoint(str(name))
 
 
-def score(args: Args) -> dict[str, Any]:
-    (checkpoint,) = args.checkpoint
-    view = Camera(*args.camera) if args.camera else args.view
-    trials = [Trial(args.seed, index, view) for index in range(args.episodes or 100)]
-    returns = [total for total, _ in run_trials(checkpoint, trials, args.num_envs)]
-    result = summarise(returns)
-    print(f"{checkpoint}, {f'camera at {args.camera}' if args.camera else f'{view} view'}: {describe(result)}")
-    failed = [trial for trial, total in zip(trials, returns, strict=True) if total == 0]
-    if args.failed_only and not failed:
-        print("no trial failed, so there is nothing to film")
-    elif args.capture_video or args.failed_only:
-        path = args.out_dir / f"{label(checkpoint)}{'-failed' * args.failed_only}.gif"
-        save_gif(checkpoint, (failed if args.failed_only else trials)[: args.video_trials], args.num_envs, path)
-        print(path)
-    return result | {"failed_trials": [trial.index for trial in failed]}
+def read_shipped_checkpoint(name: str) -> Checkpoint:
+    files = package_files("checkpoints/*.pt")
+    for file in files:
+        if file.stem == name:
+            return Checkpoint(f"the shipped {name}", file.read_bytes())
+    names = ", ".join(sorted({file.stem for file in files}))
+    raise InputError(f"no checkpoint at {name}; the shipped ones are {names}")
 
 
-def view_map(args: Args) -> dict[str, Any]:
-    cameras = [Camera(azimuth, elevation) for elevation in MAP_ELEVATIONS for azimuth in MAP_AZIMUTHS]
-    episodes = args.episodes or 10
-    trials = [Trial(args.seed, index, camera, stop_at_lift=True) for camera in cameras for index in range(episodes)]
-    maps = {}
-    for checkpoint in args.checkpoint:
-        lifted = [total > 0 for total, _ in run_trials(checkpoint, trials, args.num_envs)]
-        maps[checkpoint] = np.reshape(lifted, (len(MAP_ELEVATIONS), len(MAP_AZIMUTHS), episodes)).mean(2).tolist()
-    result = {"azimuths": [*MAP_AZIMUTHS], "elevations": [*MAP_ELEVATIONS], "episodes": episodes, "maps": maps}
-    plot_view_maps(result, args.out_dir / "view_map.png")
-    print(args.out_dir / "view_map.png")
-    return result
+def package_files(pattern: str) -> list[Path]:
+    """Data files beside this script, then those in the installed package."""
+    homes = [Path(__file__).parent]
+    package = importlib.util.find_spec("viewdistill")
+    if package and package.submodule_search_locations:
+        homes += map(Path, package.submodule_search_locations)
+    return [file for home in homes for file in sorted(home.glob(pattern))]
 
 
-def plot_view_maps(result: dict[str, Any], path: Path) -> None:
-    figure = Figure(figsize=(1 + 3.6 * len(result["maps"]), 3.3), layout="constrained")
-    panels = figure.subplots(1, len(result["maps"]), sharey=True, squeeze=False)[0]
-    for panel, (checkpoint, success) in zip(panels, result["maps"].items(), strict=True):
-        mesh = panel.pcolormesh(result["azimuths"], result["elevations"], success, vmin=0, vmax=1)
-        panel.add_patch(Rectangle((-60, 20), 120, 35, fill=False, color="red", linestyle="--"))
-        panel.set_title(label(checkpoint), parse_math=False)
-        panel.set(xlabel="azimuth (degrees)", xticks=range(-90, 91, 30))
-    panels[0].set(ylabel="elevation (degrees)")
-    figure.colorbar(mesh, ax=panels, label="success (dashed: random views)")
-    figure.savefig(path, dpi=120)
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint's bytes as they were read, whatever happens to its file afterwards."""
+
+    source: str
+    content: bytes = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.source
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()
+
+    def load(self, network: type[Policy] = Policy) -> Policy:
+        """A frozen policy. It is refused unless this code computes what the saving code did."""
+        spec, saved = self.unpack()
+        policy = network(spec, saved["reference_frame"]).eval().requires_grad_(False)
+        check_fit(policy, saved["weights"], self.source)
+        policy.load_state_dict(saved["weights"])
+        if saved["format_version"] == 1:
+            unchanged = matches_version_1(network)
+        else:
+            unchanged = is_close(reference_output(policy), saved["reference_output"])
+        require(
+            unchanged,
+            f"this code's network no longer gives the stored action for {self}; {OTHER_NETWORK}",
+        )
+        return policy
+
+    def unpack(self) -> tuple[PolicySpec, dict[str, Any]]:
+        try:
+            saved = torch.load(io.BytesIO(self.content), map_location="cpu", weights_only=True)
+            version = saved["format_version"]
+            require(
+                version in range(1, CHECKPOINT_VERSION + 1),
+                f"{self} has format_version {version}; this code reads 1 to {CHECKPOINT_VERSION}",
+            )
+            require(
+                saved["scene_version"] == SCENE_VERSION,
+                f"{self} has scene_version {saved['scene_version']}, not {SCENE_VERSION}",
+            )
+            spec = PolicySpec(**saved["spec"])
+            for name, (low, high) in SPEC_LIMITS.items():
+                usable = getattr(spec, name) in range(low, high + 1)
+                require(usable, f"the {name} of {self} is not from {low} to {high}")
+            finite = all(weight.isfinite().all() for weight in saved["weights"].values())
+            require(finite, f"{self} has non-finite weights")
+            require(saved["reference_frame"].dtype == torch.uint8, f"{self} has a damaged frame")
+            if version > 1:
+                saved["reference_output"] = saved["reference_output"].float()
+        except InputError:
+            raise
+        except Exception as error:  # a damaged file can fail anywhere in zip, pickle or torch
+            cause = type(error).__name__
+            raise InputError(
+                f"{self} is cut off, or is not a viewdistill policy ({cause})"
+            ) from error
+        return spec, saved
 
 
-def main(args: Args) -> None:
-    require(len(args.checkpoint) == 1 or (args.view_map and args.checkpoint), "name one --checkpoint to score")
-    for name, low, high in (("episodes", 1, 10**5), ("seed", 0, 2**32), ("num_envs", 1, 256), ("video_trials", 1, 64)):
+def check_fit(network: nn.Module, weights: dict[str, Tensor], source: str) -> None:
+    """Name the weights that only one side has, or that have another shape."""
+    ours = {name: weight.shape for name, weight in network.state_dict().items()}
+    theirs = {name: weight.shape for name, weight in weights.items()}
+    misfits = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+    difference = f"{source} and this code's network differ in {', '.join(misfits)}"
+    require(not misfits, f"{difference}; {OTHER_NETWORK}")
+
+
+@torch.no_grad()
+def reference_output(policy: Policy) -> Tensor:
+    """The action and the features for a policy's reference frame, with the joints at zero."""
+    joints = torch.zeros(1, ARM_JOINTS)
+    action, features = policy(policy.reference_frame[None], joints)
+    return torch.cat([action[0], features[0]])
+
+
+def matches_version_1(network: type[Policy]) -> bool:
+    """Whether a network computes what the one of format 1 did, whose files store no action.
+
+    It is given made-up weights and frames, for which that network gave VERSION_1_ACTION.
+    """
+    rng = np.random.RandomState(0)  # NumPy never changes this generator's numbers
+    spec = PolicySpec("teacher", "cube", 2, 8, image_size=32, joint_state=True, fusion="cross-view")
+    frames = rng.randint(256, size=(spec.cams, spec.image_size, spec.image_size, 3), dtype=np.uint8)
+    with torch.random.fork_rng(devices=[]):
+        policy = network(spec, torch.from_numpy(frames)).eval()
+    for name, weight in policy.state_dict().items():
+        inputs = weight[0].numel()
+        deviation = 0.1 if name.endswith("bias") else inputs**-0.5  # so that every layer counts
+        weight.copy_(torch.from_numpy(rng.normal(0, deviation, weight.shape)))
+    return is_close(reference_output(policy)[:ACTION_SIZE], torch.tensor(VERSION_1_ACTION))
+
+
+def is_close(ours: Tensor, stored: Tensor) -> bool:
+    return ours.shape == stored.shape and torch.allclose(ours, stored, atol=OUTPUT_TOLERANCE)
+
+
+# <<< checkpoints 4511e699
+
+# >>> simulator (owner: evaluate.py)
+# ---- The PyBullet world --------------------------------------------------------------------------
+
+DATA = Path(pybullet_data.getDataPath())
+PHYSICS_HZ = 120
+SOLVER_ITERATIONS = 50
+GRAVITY = 9.81
+
+# Joint and link numbers in panda.urdf, and places in the tuples that PyBullet returns.
+BASE_LINK = -1
+ARM = range(ARM_JOINTS)
+FINGERS = (9, 10)
+FINGERTIPS = 11
+MOTORS = [*ARM, *FINGERS]
+LINK_POSITION = 4
+LINK_ORIENTATION = 5
+CONTACT_LINK = 3
+CONTACT_FORCE = 9
+
+MOTOR_GAIN = 0.3
+MOTOR_FORCES = [87, 87, 87, 87, 12, 12, 12, 20, 20]  # the Panda's limits in N m, then N of grip
+FINGER_TRAVEL = 0.04
+FINGER_GREY = 0.15
+LINK_MESH_CELL = 0.025  # the grids on which the robot's meshes are simplified
+HAND_MESH_CELL = 0.002
+OBJECT_COLOUR = (0.9, 0.1, 0.1, 1)
+
+TABLE_CENTRE = (0.35, 0, -0.05)
+TABLE_HALF_SIZES = (0.6, 0.55, 0.05)
+# A point (x, y) is over the table if edge . (x, y, 1) > 0 for each of these edges.
+TABLE_EDGES = np.array([[1, 0, 0.25], [-1, 0, 0.95], [0, 1, 0.55], [0, -1, 0.55]])
+TABLE_PIXEL = np.array([171, 138, 100, 255], np.uint8)  # (0.72, 0.58, 0.42) in the default light
+NEAR_PLANE = 0.01
+FAR_PLANE = 10
+EMPTY_DEPTH = 0.99999  # the depth buffer is above this where a ray hits nothing
+
+Matrices = tuple[Any, Any]  # OpenGL's world-to-eye and projection matrices
+
+
+class Simulation:
+    """PyBullet's functions, bound to a world of their own, so that envs can share a process."""
+
+    client = -1  # no world
+
+    def __init__(self) -> None:
+        self.client = pybullet.connect(pybullet.DIRECT)
+        self.setGravity(0, 0, -GRAVITY)
+        self.setPhysicsEngineParameter(
+            fixedTimeStep=1 / PHYSICS_HZ,
+            numSolverIterations=SOLVER_ITERATIONS,
+            deterministicOverlappingPairs=1,
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        function = getattr(pybullet, name)
+        require(self.client >= 0, "the env is closed, or PyBullet has no room for another")
+        return functools.partial(function, physicsClientId=self.client)
+
+    def close(self) -> None:
+        if self.client >= 0 and self.isConnected():
+            self.disconnect()
+        self.client = -1  # PyBullet gives the old number to the next world
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.close()
+
+
+class Box(NamedTuple):
+    half_sizes: tuple[float, float, float]
+    centre: tuple[float, float, float] = (0, 0, 0)
+    yaw: float = 0
+
+
+def load_table(sim: Simulation) -> int:
+    shape = sim.createCollisionShape(pybullet.GEOM_BOX, halfExtents=TABLE_HALF_SIZES)
+    table = sim.createMultiBody(0, shape, basePosition=TABLE_CENTRE)
+    sim.changeVisualShape(table, BASE_LINK, rgbaColor=(0, 0, 0, 0))  # `paint_table` shows it
+    return table
+
+
+def load_object(sim: Simulation, task: str) -> int:
+    looks: dict[str, Any]
+    if task == "cube":
+        mass = 0.1
+        boxes = [Box(half_sizes=(0.025, 0.025, 0.025))]
+        looks = {"shapeType": pybullet.GEOM_BOX, "halfExtents": boxes[0].half_sizes}
+    else:  # the mug
+        mass = 0.2
+        boxes = mug_boxes()
+        looks = {
+            "shapeType": pybullet.GEOM_MESH,
+            "fileName": str(DATA / "objects/mug.obj"),
+            "visualFramePosition": (0, 0, -REST_HEIGHT["mug"]),
+        }
+    shape = sim.createCollisionShapeArray(  # it takes lists; tuples crash it
+        [pybullet.GEOM_BOX] * len(boxes),
+        halfExtents=[box.half_sizes for box in boxes],
+        collisionFramePositions=[box.centre for box in boxes],
+        collisionFrameOrientations=[turn_about_z(box.yaw) for box in boxes],
+    )
+    out_of_reach = (0.5, 0, 1)  # until `reset` puts it on the table
+    body = sim.createMultiBody(mass, shape, sim.createVisualShape(**looks), out_of_reach)
+    sim.changeVisualShape(body, BASE_LINK, rgbaColor=OBJECT_COLOUR)
+    sim.changeDynamics(body, BASE_LINK, lateralFriction=1.0)
+    return body
+
+
+def mug_boxes() -> list[Box]:
+    """PyBullet's own mug collides as a solid cylinder. These boxes follow its hollow mesh."""
+    radius = 0.037
+    wall = [
+        Box((0.004, 0.01, 0.05), centre=(radius * np.cos(yaw), radius * np.sin(yaw), 0), yaw=yaw)
+        for yaw in np.arange(12) * math.pi / 6
+    ]
+    bottom = Box((0.026, 0.026, 0.0045), centre=(0, 0, -0.0455))
+    handle = Box((0.005, 0.0045, 0.025), centre=(0, 0.076, 0))
+    handle_ends = [Box((0.005, 0.016, 0.004), centre=(0, 0.057, z)) for z in (-0.029, 0.029)]
+    return [*wall, bottom, handle, *handle_ends]
+
+
+def load_coarse_panda(sim: Simulation) -> int:
+    """The stock Panda, shown by coarse copies of its collision meshes, which render far sooner."""
+    panda = DATA / "franka_panda"
+    urdf = (panda / "panda.urdf").read_text()
+    urdf = re.sub(r"(<visual>.*?)package://meshes/\w+/", r"\1", urdf, flags=re.S)
+    urdf = urdf.replace("package://", "")
+    with tempfile.TemporaryDirectory() as folder:
+        for mesh in panda.glob("meshes/collision/*.obj"):
+            cell = LINK_MESH_CELL if "link" in mesh.name else HAND_MESH_CELL
+            Path(folder, mesh.name).write_text(coarse_mesh(mesh, cell))
+        Path(folder, "panda.urdf").write_text(urdf)
+        Path(folder, "meshes").symlink_to(panda / "meshes")
+        robot = sim.loadURDF(f"{folder}/panda.urdf", useFixedBase=True)
+    for finger in FINGERS:
+        sim.changeVisualShape(robot, finger, rgbaColor=(FINGER_GREY, FINGER_GREY, FINGER_GREY, 1))
+    return robot
+
+
+@functools.cache
+def coarse_mesh(path: Path, cell: float) -> str:
+    """An OBJ mesh in which the vertices in each cell of a grid are merged into one."""
+    text = path.read_text()
+    vertices = np.array(re.findall(r"^v +(\S+) +(\S+) +(\S+)", text, re.M), float)
+    faces = np.array(re.findall(r"^f +(\d+)\S* +(\d+)\S* +(\d+)", text, re.M), int)
+    cells = (vertices - vertices.min(axis=0)) // cell
+    group = np.unique(cells, axis=0, return_inverse=True)[1].ravel()
+    merged_vertices = [vertices[group == index].mean(axis=0) for index in range(group.max() + 1)]
+    merged_faces = group[faces - 1] + 1  # OBJ counts from 1
+    lines = [f"v {x} {y} {z}\n" for x, y, z in merged_vertices]
+    lines += [f"f {a} {b} {c}\n" for a, b, c in merged_faces if len({a, b, c}) == 3]
+    return "".join(lines)
+
+
+def prepare_robot(sim: Simulation, robot: int) -> None:
+    """Put the arm at its start, and gear the two fingers together as on the real hand."""
+    for joint, position in zip(MOTORS, [*START_JOINTS, FINGER_TRAVEL, FINGER_TRAVEL], strict=True):
+        sim.resetJointState(robot, joint, position)
+    left, right = FINGERS
+    gear = sim.createConstraint(
+        robot,
+        left,
+        robot,
+        right,
+        pybullet.JOINT_GEAR,
+        jointAxis=(1, 0, 0),
+        parentFramePosition=(0, 0, 0),
+        childFramePosition=(0, 0, 0),
+    )
+    sim.changeConstraint(gear, gearRatio=-1, erp=0.1, maxForce=50)
+
+
+def joint_positions(sim: Simulation, robot: int, joints: Any) -> list[float]:
+    return [position for position, *_ in sim.getJointStates(robot, joints)]
+
+
+def turn_about_z(yaw: float) -> Any:
+    return pybullet.getQuaternionFromEuler((0, 0, yaw))
+
+
+def as_pose(position: Any, quaternion: Any) -> np.ndarray:
+    _, _, yaw = pybullet.getEulerFromQuaternion(quaternion)
+    return np.array([*position, yaw])
+
+
+def camera_matrices(eye: Any, target: Any, up: Any, fov: float, aspect: float = 1.0) -> Matrices:
+    world_to_eye = pybullet.computeViewMatrix(eye, target, up)
+    projection = pybullet.computeProjectionMatrixFOV(fov, aspect, NEAR_PLANE, FAR_PLANE)
+    return world_to_eye, projection
+
+
+def paint_table(rgba: Any, depth: Any, matrices: Matrices, size: int) -> np.ndarray:
+    """Add the table to a render. It is one flat colour, which PyBullet fills at half the speed."""
+    pixels = np.asarray(rgba, np.uint8).ravel()
+    over_table = (TABLE_EDGES @ screen_to_table(matrices) @ pixel_grid(size) > 0).all(axis=0)
+    empty = np.ravel(depth) > EMPTY_DEPTH
+    np.putmask(pixels.view(np.uint32), over_table & empty, TABLE_PIXEL.view(np.uint32))
+    return pixels.reshape(size, size, 4)[..., :3]
+
+
+def world_to_screen(matrices: Matrices) -> np.ndarray:
+    """The 4x4 map between homogeneous coordinates. PyBullet lists a matrix column by column."""
+    world_to_eye, projection = np.reshape(matrices, (2, 4, 4))
+    return (world_to_eye @ projection).T
+
+
+def screen_to_table(matrices: Matrices) -> np.ndarray:
+    """The 3x3 map from a screen position to a multiple of (x, y, 1) where its ray meets z = 0."""
+    without_z = [0, 1, 3]
+    return np.linalg.inv(world_to_screen(matrices)[without_z][:, without_z])
+
+
+@functools.cache
+def pixel_grid(size: int) -> np.ndarray:
+    """(3, size * size): the homogeneous screen position at which each pixel is sampled."""
+    row, column = np.indices((size, size)).reshape(2, -1)
+    right = 2 * column / size - 1
+    up = 1 - 2 * (row + 1) / size
+    return np.stack([right, up, np.ones(size * size)])
+
+
+# <<< simulator 8ff355c4
+
+# >>> kinematics (owner: evaluate.py)
+# ---- Kinematics ----------------------------------------------------------------------------------
+
+# The Panda's dimensions, from its Denavit-Hartenberg parameters.
+SHOULDER_HEIGHT = 0.333
+UPPER_ARM_LENGTH = 0.316
+FOREARM_LENGTH = 0.384
+ELBOW_OFFSET = 0.0825  # of the elbow from the axes of both the upper arm and the forearm
+WRIST_OFFSET = 0.088  # from the wrist out to the hand's axis
+HAND_LENGTH = 0.212  # from the wrist down to the fingertips
+HAND_MOUNT_ANGLE = math.pi / 4
+SIMULATED_JOINT_7_LIMIT = 2.96
+
+
+def inverse_kinematics(x: float, y: float, z: float, yaw: float) -> list[float]:
+    """Joint angles with the hand pointing down.
+
+    With joints 3 and 5 at zero, the shoulder, elbow and wrist are a triangle in a vertical plane.
+    PyBullet's solver stops once the position fits, so a pure turn would throw it centimetres aside.
+    """
+    wrist_out = math.hypot(x, y) - WRIST_OFFSET  # from the shoulder
+    wrist_up = z + HAND_LENGTH - SHOULDER_HEIGHT
+    reach = math.hypot(wrist_out, wrist_up)
+
+    upper_arm = math.hypot(UPPER_ARM_LENGTH, ELBOW_OFFSET)
+    forearm = math.hypot(FOREARM_LENGTH, ELBOW_OFFSET)
+    upper_arm_kink = math.atan2(ELBOW_OFFSET, UPPER_ARM_LENGTH)
+    forearm_kink = math.atan2(ELBOW_OFFSET, FOREARM_LENGTH)
+
+    # The triangle's angles, by the law of cosines.
+    at_shoulder = math.acos((upper_arm**2 + reach**2 - forearm**2) / (2 * upper_arm * reach))
+    at_elbow = math.acos((upper_arm**2 + forearm**2 - reach**2) / (2 * upper_arm * forearm))
+
+    base = math.atan2(y, x)
+    shoulder = math.atan2(wrist_out, wrist_up) - at_shoulder - upper_arm_kink
+    elbow = at_elbow - math.pi - upper_arm_kink - forearm_kink
+    wrist = shoulder - elbow
+    hand = min(HAND_MOUNT_ANGLE + base - yaw, SIMULATED_JOINT_7_LIMIT)
+    return [base, shoulder, 0, elbow, 0, wrist, hand]
+
+
+# <<< kinematics 15050727
+
+# >>> errors (owner: evaluate.py)
+# ---- Errors and printing -------------------------------------------------------------------------
+
+
+class InputError(ValueError):
+    """A flag, a file or an argument that cannot be used. A script prints its message alone."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal has asked the script to stop."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.number = number
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_limits(args: Any, limits: Mapping[str, tuple[float, float]]) -> None:
+    for name, (low, high) in limits.items():
         value = getattr(args, name)
-        require(value is None or low <= value <= high, f"--{name.replace('_', '-')} must be from {low} to {high}")
-    if args.camera:
-        azimuth, elevation, distance = args.camera
-        usable = abs(azimuth) <= 360 and 0 <= elevation <= 90 and 0.2 <= distance <= 5
-        require(usable, "--camera needs an azimuth within 360, an elevation of 0 to 90 and a distance of 0.2 to 5")
-    filming = args.capture_video or args.failed_only
-    require(not args.view_map or not (filming or args.camera), "--view-map goes without --camera or a video")
-    for checkpoint in args.checkpoint:
-        load_policy(checkpoint)  # refuse a bad one before any trial
-    if args.json:
-        require(not args.json.is_dir(), f"--json {args.json} is a folder")
-        args.json.parent.mkdir(parents=True, exist_ok=True)
-    if filming or args.view_map:
-        args.out_dir.mkdir(parents=True, exist_ok=True)
+        require(value is None or low <= value <= high, f"{flag(name)} must be from {low} to {high}")
 
-    result = view_map(args) if args.view_map else score(args)
-    if args.json:
-        args.json.write_text(json.dumps(result, indent=1) + "\n")
+
+def refuse_idle_flags(args: Any, defaults: Any, rules: list[tuple[str, object, str]]) -> None:
+    """Refuse a changed flag that others make useless. A rule is (name, whether it is, why)."""
+    for name, idle, reason in rules:
+        changed = getattr(args, name) != getattr(defaults, name)
+        require(not (changed and idle), f"{flag(name)} has no effect {reason}")
+
+
+def user_path(path: str | Path) -> Path:
+    """A shell leaves the ~ in --flag=~/file as it is."""
+    return Path(os.path.expanduser(path))
+
+
+@contextmanager
+def printing_to(stream: TextIO) -> Iterator[None]:
+    """If nobody reads this stream any more, drop what is printed to it and carry on."""
+    try:
+        yield
+    except OSError:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def tell(text: str, stream: TextIO | None = None) -> None:
+    """Print a line that must never stand between a script and its saving or stopping."""
+    stream = stream or sys.stdout
+    with printing_to(stream):
+        print(text, file=stream, flush=True)
+
+
+def run_script(main: Callable[[], None]) -> None:
+    """End with one line for what a user can mend, and with a shell's status for a signal."""
+    try:
+        main()
+    except (InputError, FloatingPointError, MemoryError, OSError) as error:
+        sys.exit(f"error: {str(error) or type(error).__name__}")
+    except Stopped as stop:
+        sys.exit(128 + stop.number)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+# <<< errors b3ab030c
+
+# >>> outputs (owner: evaluate.py)
+# ---- Outputs -------------------------------------------------------------------------------------
+
+MAX_RESULT_BYTES = 10**8
+REAL_RUN_FILE = re.compile(r"args-\d+\.json|trial-\d+\.(json|npz)|placement-.*\.png")
+
+
+def check_output(path: str | Path) -> Path:
+    """The file to write a result or a picture to. It may replace only another of those."""
+    path = user_path(path)
+    require(not path.is_dir(), f"{path} is a folder")
+    target = path.resolve()
+    in_run_folder = (target.parent / "args.json").exists()
+    trainer_file = in_run_folder and target.name in RUN_FILES
+    real_run_file = target.exists() and REAL_RUN_FILE.fullmatch(target.name)
+    require(not (trainer_file or real_run_file), f"{path} belongs to a run; name another file")
+    if path.is_file() and path.stat().st_size > 0 and not path.is_relative_to("/dev"):
+        small = path.stat().st_size < MAX_RESULT_BYTES
+        earlier_result = small and is_result(path)
+        require(earlier_result, f"{path} exists, and is not an earlier result; name another file")
+    return path
+
+
+def is_result(path: Path) -> bool:
+    """Whether a file is a picture or one JSON object. A recording of one take is not a result."""
+    with suppress(OSError), Image.open(path):
+        return path.suffix.lower() in Image.registered_extensions()
+    with suppress(ValueError):
+        content = json.loads(path.read_bytes())
+        return isinstance(content, dict) and "format_version" not in content
+    return False
+
+
+def prepare_output(path: str | Path) -> Path:
+    """Check an output and make its folder, so that neither fails after the long work."""
+    path = check_output(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    require(os.access(path if path.exists() else path.parent, os.W_OK), f"cannot write to {path}")
+    return path
+
+
+# <<< outputs c9ed98f2
+
+# ---- This script's flags -------------------------------------------------------------------------
+
+LIMITS = {"episodes": (1, 10**5), "seed": (0, 2**32), "num_envs": (1, 256), "video_trials": (1, 64)}
+CAMERA_LIMITS = {"azimuth": (-360, 360), "elevation": (0, 90), "distance": (0.2, 5)}
+
+
+def check_flags(args: Args) -> None:
+    require(args.checkpoint, "name one --checkpoint to score")
+    require(len(args.checkpoint) == 1 or args.view_map, "name one --checkpoint to score")
+    check_limits(args, LIMITS)
+    if args.camera:
+        for value, (name, (low, high)) in zip(args.camera, CAMERA_LIMITS.items(), strict=True):
+            require(low <= value <= high, f"the {name} of --camera must be from {low} to {high}")
+    filming = args.capture_video or args.failed_only
+    rules: list[tuple[str, object, str]] = [
+        ("view", args.camera, "with --camera"),
+        ("view", args.view_map, "with --view-map"),
+        ("camera", args.view_map, "with --view-map"),
+        ("capture_video", args.view_map, "with --view-map"),
+        ("failed_only", args.view_map, "with --view-map"),
+        ("video_trials", not filming, "without --capture-video or --failed-only"),
+    ]
+    refuse_idle_flags(args, Args(), rules)
+
+
+def import_script(path: Path) -> Any:
+    """Run a user's copy of a trainer as a module. Only a flag asks for this, never a checkpoint."""
+    path = user_path(path).resolve()
+    name = "script_" + hashlib.sha256(bytes(path)).hexdigest()
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not (path.is_file() and spec):
+        raise InputError(f"{path} is not a Python script")
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module  # where dataclasses and tyro look up its annotations
+    try:
+        # Python's bytecode cache can miss an edit made within a second of the last import.
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    except Exception as error:
+        raise InputError(f"cannot import {path}: {type(error).__name__}: {error}") from error
+    require(hasattr(module, "Policy"), f"{path} is not a copy of a trainer")
+    return module
+
+
+def import_network(path: Path) -> type[Policy]:
+    """The class that a copy of a trainer trains."""
+    module = import_script(path)
+    return getattr(module, "Student", module.Policy)
 
 
 if __name__ == "__main__":
-    try:
-        main(tyro.cli(Args, description=__doc__.splitlines()[0]))
-    except (InputError, OSError, BrokenExecutor) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_script(lambda: main(tyro.cli(Args, description=__doc__.splitlines()[0])))
