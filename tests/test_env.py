@@ -1,6 +1,8 @@
 """The scene: its contract with gymnasium, its physics, its cameras, and the scripted demonstrator."""
 
+import copy
 import math
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +23,9 @@ def history(env, between_steps=lambda: None):
     steps = []
     for action in ACTIONS:
         between_steps()
-        steps.append((env.step(action)[0]["images"].tobytes(), *env.hand_pose(), *env.object_pose()))
+        steps.append(
+            (env.step(action)[0]["images"].tobytes(), *env.hand_pose(), *env.object_pose())
+        )
     return steps
 
 
@@ -35,13 +39,17 @@ def test_the_scene_matches_its_reference_frame(task):
     """Every checkpoint depends on this look. If it has to change, raise SCENE_VERSION and train them again."""
     frame = np.hstack(LiftEnv(task).reset(seed=0)[0]["images"]).astype(int)
     reference = np.array(Image.open(Path(__file__).parent / f"reference/{task}.png"))
-    assert (abs(frame - reference) > 2).mean() < 0.001  # another CPU may round an edge pixel the other way
+    assert (
+        abs(frame - reference) > 2
+    ).mean() < 0.001  # another CPU may round an edge pixel the other way
 
 
 @both_objects
 def test_the_demonstrator_lifts(task):
     env = LiftEnv(task, 1, 1, max_lifted_steps=1)
-    lifts = [record_take(env, lambda: scripted_action(env), seed)["rewards"][-1] for seed in range(100)]
+    lifts = [
+        record_take(env, lambda: scripted_action(env), seed)["rewards"][-1] for seed in range(100)
+    ]
     assert lifts.count(100) >= 98
 
 
@@ -70,7 +78,9 @@ def test_reset_forgets_a_grasp(task):
 def test_an_episode_does_not_depend_on_those_before_it(task):
     def clumsy_take(env, seed):
         rng = np.random.default_rng(seed)
-        return record_take(env, lambda: scripted_action(env) + rng.normal([0, 0, -0.4, 0, 0], 0.8), seed)
+        return record_take(
+            env, lambda: scripted_action(env) + rng.normal([0, 0, -0.4, 0, 0], 0.8), seed
+        )
 
     used = LiftEnv(task, 1, 1, max_steps=20)
     for seed in range(15):
@@ -135,7 +145,9 @@ def test_frames_are_the_same_from_a_pybullet_without_numpy(monkeypatch):
     expected = env.reset(seed=0)[0]["images"]
     render = pybullet.getCameraImage
     monkeypatch.setattr(
-        pybullet, "getCameraImage", lambda *a, **k: [tuple(np.ravel(part).tolist()) for part in render(*a, **k)]
+        pybullet,
+        "getCameraImage",
+        lambda *a, **k: [tuple(np.ravel(part).tolist()) for part in render(*a, **k)],
     )
     assert np.array_equal(env.observe()["images"], expected)
 
@@ -145,9 +157,13 @@ def test_the_painted_table_is_the_one_that_pybullet_would_draw():
     env.reset(seed=0)
     cameras = [Camera.random(env.np_random).matrices() for _ in range(10)]
     painted = np.array([env.photograph(camera, 84) for camera in cameras])
-    top = env.sim.createVisualShape(pybullet.GEOM_BOX, halfExtents=(0.6, 0.55, 1e-5), rgbaColor=(0.72, 0.58, 0.42, 1))
+    top = env.sim.createVisualShape(
+        pybullet.GEOM_BOX, halfExtents=(0.6, 0.55, 1e-5), rgbaColor=(0.72, 0.58, 0.42, 1)
+    )
     env.sim.createMultiBody(0, -1, top, (0.35, 0, 0))
-    drawn = np.array([np.reshape(env.sim.getCameraImage(84, 84, *camera)[2], (84, 84, 4)) for camera in cameras])
+    drawn = np.array(
+        [np.reshape(env.sim.getCameraImage(84, 84, *camera)[2], (84, 84, 4)) for camera in cameras]
+    )
     assert (painted != drawn[..., :3]).any(-1).mean() < 0.001
 
 
@@ -174,3 +190,70 @@ def test_a_random_view_moves_only_the_front_camera_and_only_between_episodes():
     camera = random.camera
     random.step(ACTIONS[0])
     assert random.camera == camera
+
+
+@pytest.mark.parametrize(
+    "action", [[0, np.nan, 0, 0, 1], [0, 0, 0, 0, np.inf], [0] * 7, [0] * 4, [[0] * 5], 0, None]
+)
+def test_a_bad_action_is_refused_and_leaves_the_env_unharmed(action):
+    def offend():
+        with pytest.raises(ValueError, match="5 finite numbers"):
+            env.step(action)
+
+    env = LiftEnv(cams=1, image_size=8)
+    assert history(env, offend) == history(LiftEnv(cams=1, image_size=8))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"task": "can"},
+        {"cams": 4},
+        {"image_size": 0},
+        {"image_size": 10**6},
+        {"view": "side"},
+        {"view": (0, 35, 0.9)},
+        {"max_steps": 0},
+        {"render_mode": "human"},
+    ],
+)
+def test_an_env_that_cannot_be_is_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options)).removeprefix("max_").rstrip("s")):
+        LiftEnv(**options)
+
+
+@pytest.mark.parametrize("options", [{"azimuth": np.nan}, {"distance": 0}, {"fov": 180}])
+def test_a_camera_that_cannot_be_is_refused(options):
+    with pytest.raises(ValueError, match="cannot be rendered"):
+        Camera(**options)
+
+
+def test_an_env_says_when_it_has_not_begun_or_is_closed():
+    env = LiftEnv(cams=1, image_size=1)
+    for too_soon in (env.render, lambda: env.step(np.zeros(5))):
+        with pytest.raises(ValueError, match="call reset"):
+            too_soon()
+    with pytest.raises(ValueError, match="no options"):
+        env.reset(options={"view": "random"})
+    env.close()
+    with pytest.raises(ValueError, match="closed"):
+        env.reset()
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
+def test_an_env_is_not_copied_into_a_twin_that_shares_its_world(duplicate):
+    with pytest.raises(TypeError, match="cannot be copied"):
+        duplicate(LiftEnv(cams=1, image_size=1))
+
+
+def test_an_env_that_is_dropped_frees_its_world():
+    client = LiftEnv(cams=1, image_size=1).sim.client
+    assert not pybullet.isConnected(client)
+
+
+def test_an_env_shares_no_array_with_its_caller():
+    env, action = LiftEnv(cams=1, image_size=8), np.full(5, 3.0)
+    first = env.reset(seed=0)[0]
+    kept = copy.deepcopy(first)
+    env.step(action)
+    assert all(np.array_equal(first[key], kept[key]) for key in kept) and (action == 3).all()

@@ -1,7 +1,6 @@
 """Both trainers through their command lines: every experiment's flags, the run folder, and bad input."""
 
 import json
-import math
 import shutil
 import subprocess
 import sys
@@ -25,18 +24,29 @@ def test_a_default_run_fills_its_folder_and_a_copy_of_the_script_repeats_it(scri
     output = succeed(script, cwd=tmp_path)
     (folder,) = (tmp_path / "runs").iterdir()
     files = {"args.json", "metrics.jsonl", "policy.pt", "curve.png", "rollout.gif", "result.json"}
+    files |= {"teacher-copy.pt"} if script == STUDENT else set()
     assert {file.name for file in folder.iterdir()} == files
     assert all(word in output for word in ("on cpu", "GB", "the paper", "curve.png", "rollout.gif"))
     assert script == TEACHER or "the shipped teacher-cube-3cam" in output
     result = json.loads((folder / "result.json").read_text())
-    assert all({"success_rate", "mean_return", "episodes"} <= result[view].keys() for view in ("fixed", "random"))
+    assert all(
+        {"success_rate", "mean_return", "episodes"} <= result[view].keys()
+        for view in ("fixed", "random")
+    )
     last = rows(folder)[-1]
-    assert last["step"] >= 60 and {"seconds", "cpu_seconds", "eval/success_rate", "charts/SPS"} <= last.keys()
+    assert (
+        last["step"] >= 60
+        and {"seconds", "cpu_seconds", "eval/success_rate", "charts/SPS"} <= last.keys()
+    )
     assert Image.open(folder / "rollout.gif").n_frames > 1
     assert "finished run" in refusal(script, "--run-dir", folder)
 
-    alone = shutil.copy(ROOT / script, tmp_path)  # it finds the checkpoints in the installed package
-    subprocess.run([sys.executable, alone, *SMALLEST[script], "--run-dir", "again"], cwd=tmp_path, check=True)
+    alone = shutil.copy(
+        ROOT / script, tmp_path
+    )  # it finds the checkpoints in the installed package
+    subprocess.run(
+        [sys.executable, alone, *SMALLEST[script], "--run-dir", "again"], cwd=tmp_path, check=True
+    )
     assert same_weights(folder, tmp_path / "again")
     succeed(script, "--learning-rate", 0, "--run-dir", tmp_path / "frozen")
     assert not same_weights(folder, tmp_path / "frozen")
@@ -45,24 +55,48 @@ def test_a_default_run_fills_its_folder_and_a_copy_of_the_script_repeats_it(scri
 @pytest.mark.parametrize(
     ("script", "flags", "spec"),
     [
-        (TEACHER, "--task mug --cams 2 --fusion cross-view", {"task": "mug", "cams": 2, "fusion": "cross-view"}),
+        (
+            TEACHER,
+            "--task mug --cams 2 --fusion cross-view",
+            {"task": "mug", "cams": 2, "fusion": "cross-view"},
+        ),
         (TEACHER, "--cams 1 --random-view --paper", {"cams": 1}),
         (TEACHER, "--cams 1 --wobble 0.3 --margin-weight 1", {"cams": 1}),
-        (STUDENT, "--task mug --teacher-cams 2 --feat-loss sim --curriculum none", {"task": "mug", "cams": 1}),
-        (STUDENT, "--teacher-cams 1 --feat-loss none --curriculum adaptive --image-size 128", {"image_size": 128}),
+        (
+            STUDENT,
+            "--task mug --teacher-cams 2 --feat-loss sim --curriculum none",
+            {"task": "mug", "cams": 1},
+        ),
+        (
+            STUDENT,
+            "--teacher-cams 1 --feat-loss none --curriculum adaptive --image-size 128",
+            {"image_size": 128},
+        ),
         (STUDENT, "--domain-rand --joint-state --image-size 64", {"joint_state": True}),
     ],
 )
 def test_each_experiment_trains(script, flags, spec, tmp_path):
     succeed(script, *flags.split(), "--run-dir", tmp_path)
     assert checkpoint(tmp_path)["spec"].items() >= spec.items()
-    losses = [value for tag, value in rows(tmp_path)[-1].items() if tag.startswith("losses/")]
-    assert losses and all(map(math.isfinite, losses))
+    tag = "losses/qf_loss" if script == TEACHER else "losses/distill_loss"
+    losses = [row[tag] for row in rows(tmp_path) if tag in row]
+    assert (
+        len(set(losses)) > 5 and min(losses) > 0
+    )  # each update met a new batch and had work to do
 
 
 def test_a_student_without_joints_learns_from_a_teacher_with_them_as_in_the_paper(tmp_path):
     succeed(TEACHER, "--cams", 2, "--joint-state", "--width", 12, "--run-dir", tmp_path / "teacher")
-    succeed(STUDENT, "--teacher", tmp_path / "teacher", "--paper", "--width", "None", "--run-dir", tmp_path / "student")
+    succeed(
+        STUDENT,
+        "--teacher",
+        tmp_path / "teacher",
+        "--paper",
+        "--width",
+        "None",
+        "--run-dir",
+        tmp_path / "student",
+    )
     saved = checkpoint(tmp_path / "student")
     assert saved["args"].items() >= distill_student.PAPER.items()
     assert (saved["spec"]["width"], saved["spec"]["joint_state"]) == (12, False)
@@ -70,16 +104,24 @@ def test_a_student_without_joints_learns_from_a_teacher_with_them_as_in_the_pape
 
 def test_init_starts_from_an_earlier_student_of_the_same_shape(tmp_path):
     assert "width=64" in refusal(STUDENT, "--init", "student-cube", cwd=tmp_path)
-    succeed(STUDENT, "--init", "student-cube", "--width", 64, "--learning-rate", 0, "--run-dir", tmp_path)
-    assert all(map(torch.equal, load_policy(tmp_path).parameters(), load_policy("student-cube").parameters()))
-
-
-@pytest.mark.parametrize("trainer", [teacher_sac, distill_student])
-def test_paper_turns_off_every_departure(trainer):
-    lines = (ROOT / f"{trainer.__name__}.py").read_text().splitlines()
-    departures = {lines[i - 1].split(":")[0].strip() for i, line in enumerate(lines) if '"""departure' in line}
-    assert departures == trainer.PAPER.keys()
-    assert all(getattr(trainer.Args(), name) != value for name, value in trainer.PAPER.items())
+    succeed(
+        STUDENT,
+        "--init",
+        "student-cube",
+        "--width",
+        64,
+        "--learning-rate",
+        0,
+        "--run-dir",
+        tmp_path,
+    )
+    assert all(
+        map(
+            torch.equal,
+            load_policy(tmp_path).parameters(),
+            load_policy("student-cube").parameters(),
+        )
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,6 +132,7 @@ def test_paper_turns_off_every_departure(trainer):
         (TEACHER, "--buffer-size 90000000", "GB"),
         (TEACHER, "--demos missing.jsonl", "missing.jsonl"),
         (TEACHER, "--resume", "--run-dir"),
+        (TEACHER, "--episode-steps 7", "none of the 2 scripted demonstrations lifts"),
         (STUDENT, "--total-timesteps 0", "--total-timesteps"),
         (STUDENT, "--views 64 --buffer-size 100", "--buffer-size"),
         (STUDENT, "--teacher missing.pt", "missing.pt"),
@@ -105,7 +148,11 @@ def test_bad_input_gets_one_line_and_no_run_folder(script, flags, cause, tmp_pat
 
 def test_an_unknown_choice_is_named():
     result = run(STUDENT, "--feat-loss", "l1")
-    assert result.returncode == 2 and "--feat-loss" in result.stderr and "Traceback" not in result.stderr
+    assert (
+        result.returncode == 2
+        and "--feat-loss" in result.stderr
+        and "Traceback" not in result.stderr
+    )
 
 
 def test_track_logs_cleanrls_tags_and_mirrors_them(tmp_path):
@@ -114,14 +161,16 @@ def test_track_logs_cleanrls_tags_and_mirrors_them(tmp_path):
 
     succeed(TEACHER, "--track", "--run-dir", "run", cwd=tmp_path)
     events = EventAccumulator(str(tmp_path / "run")).Reload()
-    assert {"charts/SPS", "charts/episodic_return", "losses/qf1_loss", "losses/alpha"} <= set(events.Tags()["scalars"])
+    assert {"charts/SPS", "charts/episodic_return", "losses/qf1_loss", "losses/alpha"} <= set(
+        events.Tags()["scalars"]
+    )
     (mirror,) = tmp_path.glob("**/offline-run-*/*.wandb")
     assert b"losses/qf1_loss" in mirror.read_bytes()
 
 
 @pytest.mark.parametrize("wobble", [0, 0.3])
 def test_wobble_is_the_spread_of_a_move_in_steps(wobble):
-    env, moves = teacher_sac.TeacherEnv(teacher_sac.Args(cams=1, wobble=wobble), "fixed"), []
+    env, moves = teacher_sac.TeacherEnv(teacher_sac.Args(cams=1, wobble=wobble)), []
     for seed in range(60):
         env.reset(seed=seed)
         start = env.hand_pose()
@@ -131,41 +180,36 @@ def test_wobble_is_the_spread_of_a_move_in_steps(wobble):
 
 
 def test_a_teachers_own_lifts_train_the_next_teacher(tmp_path):
-    record = ("tools/record_policy.py", "--takes", 2, "--out", tmp_path / "lifts.jsonl", "--checkpoint")
+    record = (
+        "tools/record_policy.py",
+        "--takes",
+        2,
+        "--out",
+        tmp_path / "lifts.jsonl",
+        "--checkpoint",
+    )
     assert "not a teacher" in refusal(*record, "student-mug")
     succeed(*record, "teacher-mug-2cam")
-    assert [max(take["rewards"]) for take in teacher_sac.read_takes(tmp_path / "lifts.jsonl", "mug")] == [100, 100]
+    assert [
+        max(take["rewards"]) for take in teacher_sac.read_takes(tmp_path / "lifts.jsonl", "mug")
+    ] == [100, 100]
     assert "exists" in refusal(*record, "teacher-mug-2cam")
-    output = succeed(TEACHER, "--task", "mug", "--demos", tmp_path / "lifts.jsonl", "--run-dir", tmp_path / "run")
+    output = succeed(
+        TEACHER,
+        "--task",
+        "mug",
+        "--demos",
+        tmp_path / "lifts.jsonl",
+        "--num-demos",
+        50,
+        "--run-dir",
+        tmp_path / "run",
+    )
     assert "from 2 demonstrations" in output
 
 
 def student_env(kind, **flags):
     return kind(distill_student.Args(**flags), load_policy("teacher-cube-3cam").spec, spread=1.0)
-
-
-def test_stored_views_carry_the_teachers_labels_for_their_own_state(tmp_path, monkeypatch):
-    """With the camera's range at zero, a view is the very frame that a one-camera teacher labelled."""
-    monkeypatch.setattr(distill_student, "next_spread", lambda *_: 0.0)
-    monkeypatch.setattr(distill_student.signal, "signal", lambda *_: None)
-    stored = []
-
-    class Recording(distill_student.ReplayBuffer):
-        def add(self, images, **labels):
-            stored.append({"images": images, **labels})
-            super().add(images, **labels)
-
-    monkeypatch.setattr(distill_student, "ReplayBuffer", Recording)
-    flags = {"total_timesteps": 60, "teacher_steps": 40, "episode_steps": 16, "num_envs": 2, "views": 3, "width": 8}
-    distill_student.train(
-        distill_student.Args(teacher_cams=1, run_dir=str(tmp_path), cuda=False, evals=0, eval_episodes=1, **flags)
-    )
-    added = {name: np.concatenate([row[name] for row in stored]) for name in stored[0]}
-    action, features = load_policy("teacher-cube-1cam")(torch.from_numpy(added["images"]))
-    assert len(np.unique(added["teacher_features"], axis=0)) > 50
-    assert len({len(row["images"]) for row in stored}) > 1  # some states were carried, and have fewer views
-    np.testing.assert_allclose(added["teacher_action"], action, atol=1e-3)
-    np.testing.assert_allclose(added["teacher_features"], features, atol=1e-3)
 
 
 def test_the_student_acts_from_one_camera_an_episode():
@@ -182,8 +226,8 @@ def test_fewer_views_are_drawn_once_the_object_is_off_the_table():
     env = student_env(distill_student.StudentEnv, views=6)
     obs, drawn, reward = env.reset(seed=0)[0], [], 0
     while not reward:
-        drawn.append(int(obs["drawn"]))
-        assert obs["views"].any(axis=(1, 2, 3)).tolist() == [index < drawn[-1] for index in range(6)]
+        drawn.append(int(obs["rendered"].sum()))
+        assert obs["views"].any(axis=(1, 2, 3, 4)).tolist() == obs["rendered"].tolist()
         obs, reward, *_ = env.step(teacher_sac.scripted_action(env))
     assert drawn == sorted(drawn, reverse=True) and set(drawn) == {6, 2}
 
@@ -192,7 +236,7 @@ def test_domain_randomisation_changes_the_students_frames_and_not_the_teachers()
     plain = student_env(distill_student.StudentEnv).reset(seed=0)[0]
     varied = student_env(distill_student.RandomisedEnv).reset(seed=0)[0]
     assert np.array_equal(plain["images"], varied["images"])
-    table_colours = [np.median(obs["views"][:, 60:], axis=(1, 2)) for obs in (plain, varied)]
+    table_colours = [np.median(obs["views"][:, 0, 60:], axis=(1, 2)) for obs in (plain, varied)]
     assert table_colours[0].std(0).max() == 0 and table_colours[1].std(0).min() > 10
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from evaluate import ACTION_SIZE, FORMAT_VERSION, SCENE_VERSION, Policy, PolicySpec
+import teacher_sac
+from teacher_sac import ACTION_SIZE, Policy, PolicySpec
 
 
 def save_policy(
@@ -18,13 +19,24 @@ def save_policy(
 ) -> Path:
     """With `action`, the policy gives that action whatever it sees."""
     spec = PolicySpec(role, task, cams=1, width=16, joint_state=joint_state)
+    grey = torch.full((1, spec.image_size, spec.image_size, 3), 128, dtype=torch.uint8)
     with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(0)
-        policy = Policy(spec, torch.full((1, spec.image_size, spec.image_size, 3), 128, dtype=torch.uint8))
+        policy = Policy(spec, grey)
         if action is not None:
             policy.actor[-1].weight.zero_()
-            policy.actor[-1].bias[:ACTION_SIZE] = torch.tensor(action).clamp(-0.9999, 0.9999).atanh()
-    saved = {"format_version": FORMAT_VERSION, "scene_version": SCENE_VERSION, "spec": asdict(spec)}
-    weights = {name: weight.half() for name, weight in policy.state_dict().items()}
-    torch.save(saved | {"weights": weights, "reference_frame": policy.reference_frame, "args": {}}, path)
+            policy.actor[-1].bias[:ACTION_SIZE] = (
+                torch.tensor(action).clamp(-0.9999, 0.9999).atanh()
+            )
+    policy = teacher_sac.as_saved(policy)
+    saved = {
+        "format_version": teacher_sac.CHECKPOINT_VERSION,
+        "scene_version": teacher_sac.SCENE_VERSION,
+        "spec": asdict(spec),
+        "weights": teacher_sac.half_precision(policy),
+        "reference_frame": grey,
+        "reference_output": teacher_sac.reference_output(policy),
+        "args": {},
+    }
+    torch.save(saved, path)
     return path
