@@ -3,7 +3,8 @@
     python distill_student.py --teacher-cams 3 --feat-loss mse
 
 This is the second half of Algorithm 1 in Acar et al. (RA-L 2023). "Line n" and "Eq. n" refer to
-that paper, and "ours" marks what we add. A view is one placement of the student's camera.
+that paper, and "ours" marks what we add. A state is one moment of the simulation, and a view of it
+is what one placement of the student's camera shows.
 
     Line 9   let the teacher drive, and store what is seen
     Line 10  for each step:
@@ -107,13 +108,13 @@ class Args:
     feat_weight: float = 1.0
     """the feature loss's weight beside the action loss"""
     curriculum: Literal["linear", "adaptive", "none"] = "linear"
-    """widen the camera's range on a schedule, or as success allows; none starts at the full one"""
+    """widen the camera's range steadily as the paper does, as success allows, or at once"""
     image_size: int = 84
     """the side of the student's frames, in pixels"""
     domain_rand: bool = False
-    """vary the look of the student's scene and the arm's lag, for a real arm; it takes longer"""
+    """not in the paper: vary the look of the student's scene and the arm's lag, for a real arm"""
     init: str | None = None
-    """start from this student's weights, to train it further, or to add joint angles"""
+    """not in the paper: start from this student's weights, to train it on or add joint angles"""
     total_timesteps: int = 66_000
     """control steps, over all envs"""
     teacher_steps: int = 500
@@ -125,7 +126,7 @@ class Args:
     batch_size: int = 96
     """views in an update"""
     views_together: int = 1
-    """sample this many neighbouring views at a time, for a loss that pairs the views of a state"""
+    """not in the paper: sample this many neighbouring views at a time, for a loss that pairs them"""
     learning_rate: float = 2e-3
     """for the first half of the run; it then falls to zero"""
 
@@ -152,12 +153,12 @@ SHIFT_PIXELS = 4  # the teacher's augmentation: each sampled frame moves by up t
 COLOUR_JITTER = 0.2  # and its brightness, contrast and saturation change by up to this share
 # <<< augmentation 84df8c57
 CURRICULUM_EPISODES = 50  # the paper widens the camera's range this often
-MIN_CURRICULUM_STAGES = 5  # a short run widens it more often, to have this many
-ADAPTIVE_SUCCESS_RATE = 0.6
+MIN_CURRICULUM_STAGES = 3  # a short run widens it more often, to have this many
+ADAPTIVE_SUCCESS_RATE = 0.6  # below this, the adaptive curriculum narrows the range again
 
 
 class Distillation(nn.Module):
-    """The student and its loss, L_KD in Eq. 3. Any layer that is added here is trained too."""
+    """The student, and the loss that Eq. 3 minimises. Any layer added here is trained too."""
 
     def __init__(self, student: Student, args: Args) -> None:
         super().__init__()
@@ -204,16 +205,28 @@ def next_spread(args: Args, spread: float, success_rate: float) -> float:
         return 1.0
     if args.curriculum == "linear":  # the paper's
         return min(spread + 1 / stages, 1.0)
-    if success_rate >= ADAPTIVE_SUCCESS_RATE:
+    if success_rate >= ADAPTIVE_SUCCESS_RATE:  # ours: twice as fast while the student keeps up
         return min(spread + 2 / stages, 1.0)
     return max(spread - 1 / stages, 1 / stages)
+
+
+def place_cameras(
+    rng: np.random.Generator, spread: float, count: int, acting_camera: Camera | None
+) -> list[Camera]:
+    """Where the views of one state are taken from. Each env calls this at every step."""
+    # Eq. 4: the angle, and each other parameter, is uniform over the share `spread` of its range.
+    cameras = [Camera.random(rng, spread) for _ in range(count)]
+    # Lines 14 and 15: the student acts from the first, which moves only when an episode is done.
+    if acting_camera is not None:
+        cameras[0] = acting_camera
+    return cameras
 
 
 def train(args: Args) -> None:
     check_flags(args)
     folder = RunFolder(args, "student")
     progress = Progress(args.total_timesteps)  # counts steps, updates and episodes
-    progress.spread = next_spread(args, spread=0, success_rate=0)
+    progress.spread = next_spread(args, spread=0, success_rate=0)  # the first stage
     torch.manual_seed(args.seed)
     torch.set_num_threads(args.threads)
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
@@ -222,8 +235,8 @@ def train(args: Args) -> None:
     teacher = load_teacher(args, teacher_file).to(device)  # frozen
     student = make_student(args, teacher.spec, folder)
     distillation = Distillation(student, args).to(device)
-    optimizer = Muon(distillation.parameters())
-    # B in Algorithm 1. A row is one view with the teacher's labels, so its frames are not kept.
+    optimizer = Muon(distillation.parameters())  # our choice, as the paper names none
+    # B in Algorithm 1. A row is one of the student's views, with the teacher's labels for it.
     replay = ReplayBuffer(
         args.buffer_size,
         image_shape=image_shape(args),
@@ -238,9 +251,9 @@ def train(args: Args) -> None:
         seed=args.seed,
         threads=args.threads,
     )
-    state = TrainingState(student, distillation, optimizer, replay, progress)
+    snapshot = Snapshot(student, distillation, optimizer, replay, progress)  # all that a save holds
     if folder.has_save:
-        state.restore(folder)
+        snapshot.restore(folder)  # over the weights, the optimiser, the buffer and the counters
     rng = np.random.default_rng([args.seed, progress.step])
 
     def distill(batch: Batch) -> Batch:
@@ -250,7 +263,7 @@ def train(args: Args) -> None:
         optimizer.step()
         return losses
 
-    update = graphed(distill, device)  # a CUDA graph on a GPU
+    update = graphed(distill, device)  # the same, quicker on a GPU
     first_update_step = 0 if args.early_updates else args.teacher_steps
     _, stage_episodes = curriculum_stages(args)
     env_class = RandomisedEnv if args.domain_rand else StudentEnv
@@ -261,9 +274,9 @@ def train(args: Args) -> None:
         folder.opened(input_copies={"teacher-copy.pt": teacher_file.content}),
         start_envs(make_env, args.num_envs) as envs,
         Log(folder, progress, envs, f"student of {teacher_file}; on {device}") as log,
-        Saver(folder, state) as saver,  # also saves when a stop or an error ends this block
+        Saver(folder, snapshot) as saver,  # also saves when a stop or an error ends this block
     ):
-        curve = LearningCurve(student, "random", args, progress)
+        curve = LearningCurve(student, args, progress, view="random")
         with stop.allowed():
             if curve.is_due():  # when resuming, if a stop cut an evaluation short
                 log.record(curve.measure())
@@ -273,7 +286,7 @@ def train(args: Args) -> None:
         obs, _ = envs.reset(seed=int(rng.integers(MAX_TRAINING_SEED)))
         # An env that shows an episode's final frame ignores the next action, and starts a new
         # episode instead. That is gymnasium's autoreset, and it does not count as a step.
-        final = np.zeros(args.num_envs, bool)
+        obs_is_final = np.zeros(args.num_envs, bool)
         losses: Batch = {}
 
         while progress.step < args.total_timesteps:  # Line 10
@@ -284,13 +297,13 @@ def train(args: Args) -> None:
 
             # Lines 9 and 12 start first, so that the simulators step in their own processes during
             # the update. The student that acts is therefore always one round of updates behind.
-            teacher_share = 1 if progress.step < args.teacher_steps else args.teacher_share
-            teacher_drives = rng.random((args.num_envs, 1)) < teacher_share
+            teacher_chance = 1 if progress.step < args.teacher_steps else args.teacher_share
+            teacher_drives = rng.random((args.num_envs, 1)) < teacher_chance
             envs.step_async(np.where(teacher_drives, teacher_action.cpu(), student_action.cpu()))
 
-            # Line 13: store each view that was rendered, with the teacher's labels for its state.
+            # Line 13: store the views, of which --carry-share leaves some unrendered.
             env_index, view_index = np.nonzero(obs["rendered"])
-            state_id = (progress.states + env_index) % MAX_STATE_ID
+            state_id = (progress.states + env_index) % MAX_STATE_ID  # exact in float32
             replay.add(
                 obs["views"][env_index, view_index],
                 joints=obs["joints"][env_index],
@@ -298,21 +311,24 @@ def train(args: Args) -> None:
                 teacher_features=teacher_features.cpu().numpy()[env_index],
                 state_id=state_id[:, None].astype(np.float32),
             )
+            progress.states += args.num_envs
 
             # Line 11: update the student, on frames that the buffer has shifted and jittered.
             optimizer.set_learning_rate(args.learning_rate * min(1, 2 * (1 - progress.fraction)))
-            while progress.updates < (progress.step - first_update_step) // args.train_frequency:
+            updates_due = (progress.step - first_update_step) // args.train_frequency
+            while progress.updates < updates_due:
                 batch = replay.sample(args.batch_size, consecutive=args.views_together)
                 losses = update(to_device(batch, device))
                 progress.updates += 1
 
-            # Lines 14 and 15: at its next reset, an env whose episode is done places the camera at
-            # random (Eq. 4), within the share `spread` of its range. The curriculum sets that.
-            stage = progress.episodes // stage_episodes
-            obs, _, _, next_final, info = envs.step_wait()
-            progress.count(stepped=~final, info=info)
-            final = next_final
-            if progress.episodes // stage_episodes > stage:
+            # Line 12 ends. An env whose episode is done will move its camera, in `place_cameras`.
+            obs, _, _, truncated, info = envs.step_wait()
+            stage_before = progress.episodes // stage_episodes
+            progress.count(stepped=~obs_is_final, info=info)  # the steps, and finished episodes
+            obs_is_final = truncated
+
+            # The curriculum. The success rate is that of the last 50 episodes, whoever drove.
+            for _ in range(stage_before, progress.episodes // stage_episodes):
                 progress.spread = next_spread(args, progress.spread, progress.success_rate)
                 envs.set_attr("spread", progress.spread)
 
@@ -322,8 +338,9 @@ def train(args: Args) -> None:
             if saver.is_due():
                 saver.save()
 
+        paper_scores = TABLE_I[teacher.spec.cams].get(args.task)  # to print beside ours
         with stop.allowed():
-            score_and_finish(folder, curve, log, TABLE_I[teacher.spec.cams].get(args.task))
+            score_and_finish(folder, curve, log, paper_scores)
 
 
 # ==== 2. The networks =============================================================================
@@ -552,6 +569,7 @@ SCENE_VERSION = 1  # checkpoints record it; raise it when what a policy sees or 
 CONTROL_HZ = 10
 EPISODE_STEPS = 100
 ACTION_SIZE = 5  # dx, dy, dz and dyaw in [-1, 1], then the gripper
+ARM_ACTIONS = 4
 GRIPPER = 4  # its place in an action; it opens above 0
 ACTION_SCALE = np.array([0.03, 0.03, 0.03, 0.2])
 WORKSPACE_LOW = np.array([0.3, -0.25, 0.012, -1.9])
@@ -576,11 +594,11 @@ CAMERA_RANGES = {
 
 def next_pose(pose: np.ndarray, action: np.ndarray) -> np.ndarray:
     """Where an action sends the fingertips from their measured pose."""
-    step = ACTION_SCALE * np.clip(action[:GRIPPER], -1, 1)
+    step = ACTION_SCALE * np.clip(action[:ARM_ACTIONS], -1, 1)
     return np.clip(pose + step, WORKSPACE_LOW, WORKSPACE_HIGH)
 
 
-# <<< task 2093748f
+# <<< task bfc503f1
 
 # >>> env (owner: evaluate.py)
 REST_HEIGHT = {"cube": 0.025, "mug": 0.05}  # of the object's centre
@@ -817,6 +835,8 @@ def image_shape(args: Args) -> tuple[int, int, int, int]:
 class StudentEnv(LiftEnv):
     """The teacher's frames, and --views views of the same state for the student."""
 
+    student_camera: Camera
+
     def __init__(self, args: Args, teacher: PolicySpec, spread: float) -> None:
         super().__init__(args.task, teacher.cams, teacher.image_size, max_steps=args.episode_steps)
         self.args = args
@@ -836,12 +856,9 @@ class StudentEnv(LiftEnv):
         count = self.args.views
         if self.object_pose()[2] > REST_HEIGHT[self.task] + CARRY_HEIGHT:
             count = math.ceil(count * self.args.carry_share)
-        cameras = [Camera.random(self.np_random, self.spread) for _ in range(count)]
-
-        # Lines 14 and 15: the camera that the student acts from moves only between episodes.
-        if self.steps == 0:
-            self.student_camera = cameras[0]
-        cameras[0] = self.student_camera
+        acting_camera = self.student_camera if self.steps > 0 else None
+        cameras = place_cameras(self.np_random, self.spread, count, acting_camera)
+        self.student_camera = cameras[0]
 
         views = np.zeros(self.views_shape, np.uint8)
         rendered = np.zeros(self.args.views, np.int8)
@@ -1332,7 +1349,15 @@ def saved_flags(run_dir: str | None) -> Args:
     except (ValueError, TypeError) as error:
         raise InputError(f"{file} is damaged: {error}") from None
     require(saved.keys() == vars(Args()).keys(), f"{run_dir} holds a run of another script")
+    for name, default in vars(Args()).items():
+        if isinstance(default, Path | tuple):  # which JSON holds as text and as a list
+            saved[name] = type(default)(saved[name])
     return Args(**saved)
+
+
+def plain_flags(args: Args) -> dict[str, Any]:
+    """The flags as JSON holds them, which a checkpoint can hold too."""
+    return json.loads(json.dumps(asdict(args), default=str))
 
 
 def check_run_flags(args: Args) -> None:
@@ -1406,7 +1431,7 @@ class Progress:
     step: int = 0
     updates: int = 0
     episodes: int = 0
-    states: int = 0  # that the envs have shown, final ones included
+    states: int = 0  # whose views the student has stored
     spread: float = 0.0  # the student's curriculum
     recent_returns: list[float] = field(default_factory=list)
     rows: list[dict[str, float]] = field(default_factory=list)  # of the log
@@ -1420,7 +1445,6 @@ class Progress:
     def count(self, stepped: np.ndarray, info: dict[str, Any]) -> None:
         """Count one round of the envs, and the episodes that it ended."""
         self.step += int(stepped.sum())
-        self.states += len(stepped)
         if "episode" in info:  # from gymnasium's RecordEpisodeStatistics
             returns = info["episode"]["r"][info["_episode"]].tolist()
             self.episodes += len(returns)
@@ -1507,7 +1531,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         with self.locked_log() as self.log_file:
             self.check_contents()  # another run may have started meanwhile
-            self.write_json("args.json", asdict(self.args))
+            self.write_json("args.json", plain_flags(self.args))
             for name, content in input_copies.items():
                 if content:
                     with self.replacing(name) as file:
@@ -1583,7 +1607,7 @@ class Log:
 
             self.writer = SummaryWriter(str(self.folder.path), purge_step=self.progress.step + 1)
             self.cleanup.callback(self.writer.close)
-            self.writer.add_text("hyperparameters", "    " + json.dumps(vars(args)))
+            self.writer.add_text("hyperparameters", "    " + json.dumps(plain_flags(args)))
 
     def record(self, metrics: Mapping[str, Any]) -> None:
         """Move the bar and check the metrics. Write a row for an evaluation, or if one is due."""
@@ -1698,8 +1722,8 @@ class StopSignals:
 
 
 @dataclass
-class TrainingState:
-    """All that changes as a run goes on. `model` is everything trained, the policy included."""
+class Snapshot:
+    """What state.pt holds: all that a run changes. `model` is everything trained, the policy included."""
 
     policy: Policy
     model: nn.Module
@@ -1768,9 +1792,9 @@ def upgrade_state(state: dict[str, Any]) -> None:
 class Saver:
     """Saves a run now and then, and when its block is left before the run has finished."""
 
-    def __init__(self, folder: RunFolder, state: TrainingState) -> None:
+    def __init__(self, folder: RunFolder, snapshot: Snapshot) -> None:
         self.folder = folder
-        self.state = state
+        self.snapshot = snapshot
         self.next_save = time.monotonic() + FIRST_SAVE_SECONDS
 
     def __enter__(self) -> Self:
@@ -1791,7 +1815,7 @@ class Saver:
 
     def save(self) -> None:
         started = time.monotonic()
-        policy = as_saved(self.state.policy)  # first, as it refuses weights that have diverged
+        policy = as_saved(self.snapshot.policy)  # first, as it refuses weights that have diverged
         self.save_state()
         save_policy(policy, self.folder)
         seconds = time.monotonic() - started
@@ -1799,7 +1823,7 @@ class Saver:
 
     def save_state(self) -> None:
         with self.folder.replacing("state.pt") as file:
-            torch.save(self.state.as_dict(), file)
+            torch.save(self.snapshot.as_dict(), file)
 
 
 def half_precision(policy: Policy) -> dict[str, Tensor]:
@@ -1826,7 +1850,7 @@ def save_policy(policy: Policy, folder: RunFolder) -> None:
         "weights": half_precision(policy),
         "reference_frame": policy.reference_frame,
         "reference_output": reference_output(policy),
-        "args": asdict(folder.args),
+        "args": plain_flags(folder.args),
     }
     with folder.replacing("policy.pt") as file:
         torch.save(checkpoint, file)
@@ -1842,9 +1866,9 @@ class LearningCurve:
     """Measures the success rate --evals times a run, on the trials that are kept for tuning."""
 
     policy: Policy
-    view: View
     args: Args
     progress: Progress
+    view: View
 
     def is_due(self) -> bool:
         return self.progress.is_due(self.args.evals, "eval/success_rate")
@@ -1898,7 +1922,7 @@ def plot_curve(log: Log, path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-# <<< training 39294298
+# <<< training dff0796a
 
 # >>> trials (owner: evaluate.py)
 # ---- Trials --------------------------------------------------------------------------------------

@@ -395,6 +395,7 @@ SCENE_VERSION = 1  # checkpoints record it; raise it when what a policy sees or 
 CONTROL_HZ = 10
 EPISODE_STEPS = 100
 ACTION_SIZE = 5  # dx, dy, dz and dyaw in [-1, 1], then the gripper
+ARM_ACTIONS = 4
 GRIPPER = 4  # its place in an action; it opens above 0
 ACTION_SCALE = np.array([0.03, 0.03, 0.03, 0.2])
 WORKSPACE_LOW = np.array([0.3, -0.25, 0.012, -1.9])
@@ -419,11 +420,11 @@ CAMERA_RANGES = {
 
 def next_pose(pose: np.ndarray, action: np.ndarray) -> np.ndarray:
     """Where an action sends the fingertips from their measured pose."""
-    step = ACTION_SCALE * np.clip(action[:GRIPPER], -1, 1)
+    step = ACTION_SCALE * np.clip(action[:ARM_ACTIONS], -1, 1)
     return np.clip(pose + step, WORKSPACE_LOW, WORKSPACE_HIGH)
 
 
-# <<< task 2093748f
+# <<< task bfc503f1
 
 # >>> env (owner: evaluate.py)
 REST_HEIGHT = {"cube": 0.025, "mug": 0.05}  # of the object's centre
@@ -1342,7 +1343,7 @@ def check_output(path: str | Path) -> Path:
     trainer_file = in_run_folder and target.name in RUN_FILES
     real_run_file = target.exists() and REAL_RUN_FILE.fullmatch(target.name)
     require(not (trainer_file or real_run_file), f"{path} belongs to a run; name another file")
-    if path.is_file() and path.stat().st_size > 0 and not path.is_relative_to("/dev"):
+    if path.is_file() and path.stat().st_size > 0:
         small = path.stat().st_size < MAX_RESULT_BYTES
         earlier_result = small and is_result(path)
         require(earlier_result, f"{path} exists, and is not an earlier result; name another file")
@@ -1350,12 +1351,12 @@ def check_output(path: str | Path) -> Path:
 
 
 def is_result(path: Path) -> bool:
-    """Whether a file is a picture or one JSON object. A recording of one take is not a result."""
+    """Whether a file is a picture, or one JSON object other than a take or the record of a run."""
     with suppress(OSError), Image.open(path):
         return path.suffix.lower() in Image.registered_extensions()
     with suppress(ValueError):
         content = json.loads(path.read_bytes())
-        return isinstance(content, dict) and "format_version" not in content
+        return isinstance(content, dict) and not content.keys() & {"format_version", "args"}
     return False
 
 
@@ -1367,7 +1368,7 @@ def prepare_output(path: str | Path) -> Path:
     return path
 
 
-# <<< outputs c9ed98f2
+# <<< outputs a30ff031
 
 # ---- This script's flags -------------------------------------------------------------------------
 
@@ -1406,7 +1407,7 @@ def import_script(path: Path) -> Any:
     try:
         # Python's bytecode cache can miss an edit made within a second of the last import.
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"cannot import {path}: {type(error).__name__}: {error}") from error
     require(hasattr(module, "Policy"), f"{path} is not a copy of a trainer")
     return module

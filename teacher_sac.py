@@ -102,7 +102,7 @@ class Args:
     random_view: bool = False
     """move the front camera every episode; with --cams 1, the paper's baseline"""
     num_demos: int = 50
-    """scripted lifts to start from; random actions almost never grasp"""
+    """scripted lifts to start from, where the paper's came from a 3D mouse"""
     demos: str | None = None
     """a file from tools/record_demos.py, to use in place of the scripted lifts"""
     total_timesteps: int = 60_000
@@ -120,18 +120,18 @@ class Args:
     width: int = 32
     """channels in the encoder"""
     gamma: float = 0.9
-    """the discount"""
+    """the discount; a lift takes about ten steps"""
 
     episode_steps: int = 30
     """departure: cut training episodes at this length (paper: 100)"""
     lifted_steps: int = 6
     """departure: cut them after this many lifted steps too (paper: 100)"""
     n_step: int = 3
-    """departure: rewards summed before bootstrapping (paper: 1)"""
+    """departure: rewards summed before bootstrapping (SAC: 1)"""
     demo_share: float = 0.25
     """departure: each batch's share of demonstrations (paper: 0, which means one mixed buffer)"""
     twin_q: Literal["mean", "min"] = "mean"
-    """departure: how the two critics' values are combined (paper: min)"""
+    """departure: how the two critics' values are combined (SAC: min)"""
     soft_target: bool = False
     """departure when off: count future entropy in the critics' target, as Eq. 1 does"""
     target_encoder: bool = False
@@ -150,8 +150,8 @@ class Args:
 
 IMAGE_SIZE = 84
 TAU = 0.02  # how far the targets move towards their networks at each update
-START_TEMPERATURE = 0.003
-TARGET_ENTROPY = -1.0
+START_TEMPERATURE = 0.003  # small, because Q lies between 0 and 1
+TARGET_ENTROPY = -1.0  # above SAC's usual -5, so that the policy goes on exploring
 LOG_STD_MIN = -5
 LOG_STD_MAX = 2
 # >>> augmentation (owner: teacher_sac.py)
@@ -219,7 +219,8 @@ class SAC(nn.Module):
                 next_value -= self.log_alpha.exp() * next_log_prob  # SAC Eq. 3
 
             # The buffer has summed --n-step rewards, and its discount is gamma to that power.
-            reward = batch["reward"] * (1 - self.args.gamma) / LIFT_REWARD  # Q then lies in 0..1
+            # We scale the rewards so that holding the object for ever is worth 1.
+            reward = batch["reward"] * (1 - self.args.gamma) / LIFT_REWARD
             target = reward + batch["discount"] * next_value
         q = self.critics(features, batch["action"])
         return (q - target[:, None]).square().mean(0), q.mean(0)
@@ -232,10 +233,10 @@ class SAC(nn.Module):
         # Eq. 1, as SAC Eq. 9: maximise the value plus alpha times the entropy.
         sac_loss = alpha * log_prob - self.combine(self.critics(features, action))
 
-        # Ours: behaviour cloning where the batch's guidance is above 0, and a price on moving.
+        # Ours: behaviour cloning on the demonstrated rows, and a price on moving.
         cloning_error = (mean_action - batch["action"]).square().mean(1)
-        cloning_loss = self.args.bc_weight * batch["guidance"] * cloning_error
-        movement_loss = self.args.action_cost * mean_action[:, :GRIPPER].square().mean(1)
+        cloning_loss = self.args.bc_weight * batch["imitation"] * cloning_error
+        movement_loss = self.args.action_cost * mean_action[:, :ARM_ACTIONS].square().mean(1)
         return (sac_loss + cloning_loss + movement_loss).mean(), log_prob
 
     def temperature_loss(self, log_prob: Tensor) -> Tensor:
@@ -284,32 +285,33 @@ def train(args: Args) -> None:
 
     policy = make_teacher(args)
     sac = SAC(policy, args).to(device)
-    optimizer = Muon(sac.parameters())
-    update = graphed(functools.partial(sac.update, optimizer), device)  # a CUDA graph on a GPU
+    optimizer = Muon(sac.parameters())  # our choice, as the paper names none
+    update = graphed(functools.partial(sac.update, optimizer), device)  # the same, quicker on a GPU
     replay = make_buffer(args, args.buffer_size, args.seed)
 
     # Line 1: a buffer of demonstrations. A take is one demonstrated episode.
-    recording = read_recording(args, folder)
+    recording = read_recording(args, folder)  # empty without --demos
     takes = parse_takes(recording, args.demos, args.task) if args.demos else scripted_takes(args)
     demos = replay
     if args.demo_share:  # ours: they have a buffer of their own, where nothing overwrites them
         demos = make_buffer(args, sum(len(take["states"]) for take in takes), args.seed + 1)
     store_takes(takes, args, demos)
 
-    state = TrainingState(policy, sac, optimizer, replay, progress)
+    snapshot = Snapshot(policy, sac, optimizer, replay, progress)  # all that a save holds
     if folder.has_save:
-        state.restore(folder)
+        snapshot.restore(folder)  # over the weights, the optimiser, the buffer and the counters
     rng = np.random.default_rng([args.seed, progress.step])
 
     def learn() -> Batch:
         """Line 4: one update, on a batch that is partly demonstrations."""
-        has_own_transitions = progress.step > 2 * args.num_envs
+        has_own_transitions = progress.step > 2 * args.num_envs  # one needs two frames of an env
         from_demos = math.ceil(args.batch_size * (args.demo_share if has_own_transitions else 1))
-        parts = [(demos, from_demos), (replay, args.batch_size - from_demos)]
-        batch = concatenate([buffer.sample_transitions(size) for buffer, size in parts if size])
-        batch = to_device(batch, device)
+        from_replay = args.batch_size - from_demos
+        parts = [demos.sample_transitions(from_demos)] if from_demos else []
+        parts += [replay.sample_transitions(from_replay)] if from_replay else []
+        batch = to_device(concatenate(parts), device)
         # Ours: imitation applies to demonstrated rows only, and fades out by the middle of the run.
-        batch["guidance"] = batch["demonstrated"][:, 0] * max(0, 1 - 2 * progress.fraction)
+        batch["imitation"] = batch["demonstrated"][:, 0] * max(0, 1 - 2 * progress.fraction)
 
         optimizer.set_learning_rate(args.learning_rate * min(1, 2 * (1 - progress.fraction)))
         progress.updates += 1
@@ -321,9 +323,9 @@ def train(args: Args) -> None:
         folder.opened(input_copies={"demos-copy.jsonl": recording}),
         start_envs(functools.partial(TeacherEnv, args), args.num_envs) as envs,
         Log(folder, progress, envs, f"{about}; on {device}") as log,
-        Saver(folder, state) as saver,  # also saves when a stop or an error ends this block
+        Saver(folder, snapshot) as saver,  # also saves when a stop or an error ends this block
     ):
-        curve = LearningCurve(policy, front_view(args), args, progress)
+        curve = LearningCurve(policy, args, progress, view=front_view(args))
         with stop.allowed():
             if curve.is_due():  # when resuming, if a stop cut an evaluation short
                 log.record(curve.measure())
@@ -336,7 +338,7 @@ def train(args: Args) -> None:
         obs, _ = envs.reset(seed=int(rng.integers(MAX_TRAINING_SEED)))
         # An env that shows an episode's final frame ignores the next action, and starts a new
         # episode instead. That is gymnasium's autoreset, and it does not count as a step.
-        final = np.zeros(args.num_envs, bool)
+        obs_is_final = np.zeros(args.num_envs, bool)
 
         while progress.step < args.total_timesteps:  # Line 3
             # Line 5 starts first, so that the simulators step in their own processes during line 4.
@@ -347,26 +349,27 @@ def train(args: Args) -> None:
                 sampled_action, _, _ = sac.sample_action(features)
             action = sampled_action.cpu().numpy()
             random_move = rng.random(args.num_envs) < args.random_actions  # ours
-            action[random_move, :GRIPPER] = rng.uniform(-1, 1, (random_move.sum(), GRIPPER))
+            action[random_move, :ARM_ACTIONS] = rng.uniform(-1, 1, (random_move.sum(), ARM_ACTIONS))
             envs.step_async(action)
 
             # Line 4: update the policy and the encoder.
-            while progress.updates < args.warmup_updates + progress.step // args.train_frequency:
+            updates_due = args.warmup_updates + progress.step // args.train_frequency
+            while progress.updates < updates_due:
                 losses = learn()
 
             # Line 6: add the new transitions. The buffer links each row to its env's next one.
-            next_obs, reward, _, next_final, info = envs.step_wait()
+            next_obs, reward, _, truncated, info = envs.step_wait()  # none ever terminates
             replay.add(
                 obs["images"],
                 joints=obs["joints"],
                 action=action,
                 demonstrated=np.zeros((args.num_envs, 1)),
                 reward=reward,
-                final=final,  # a cut episode has a future, so its last transition bootstraps
+                final=obs_is_final,  # the transition that leads to it still bootstraps
             )
-            progress.count(stepped=~final, info=info)
+            progress.count(stepped=~obs_is_final, info=info)  # the steps, and finished episodes
             obs = next_obs
-            final = next_final
+            obs_is_final = truncated
 
             with stop.allowed():
                 evaluation = curve.measure() if curve.is_due() else {}
@@ -374,6 +377,7 @@ def train(args: Args) -> None:
             if saver.is_due():
                 saver.save()
 
+        # The last weights are scored, and the paper's figures are printed beside theirs.
         paper_scores = TABLE_I.get((args.cams, args.fusion, front_view(args)), {}).get(args.task)
         with stop.allowed():
             score_and_finish(folder, curve, log, paper_scores)
@@ -612,6 +616,7 @@ SCENE_VERSION = 1  # checkpoints record it; raise it when what a policy sees or 
 CONTROL_HZ = 10
 EPISODE_STEPS = 100
 ACTION_SIZE = 5  # dx, dy, dz and dyaw in [-1, 1], then the gripper
+ARM_ACTIONS = 4
 GRIPPER = 4  # its place in an action; it opens above 0
 ACTION_SCALE = np.array([0.03, 0.03, 0.03, 0.2])
 WORKSPACE_LOW = np.array([0.3, -0.25, 0.012, -1.9])
@@ -636,11 +641,11 @@ CAMERA_RANGES = {
 
 def next_pose(pose: np.ndarray, action: np.ndarray) -> np.ndarray:
     """Where an action sends the fingertips from their measured pose."""
-    step = ACTION_SCALE * np.clip(action[:GRIPPER], -1, 1)
+    step = ACTION_SCALE * np.clip(action[:ARM_ACTIONS], -1, 1)
     return np.clip(pose + step, WORKSPACE_LOW, WORKSPACE_HIGH)
 
 
-# <<< task 2093748f
+# <<< task bfc503f1
 
 # >>> env (owner: evaluate.py)
 REST_HEIGHT = {"cube": 0.025, "mug": 0.05}  # of the object's centre
@@ -1051,7 +1056,7 @@ def demonstration_margin_loss(critics: Critics, batch: Batch, features: Tensor) 
     demonstrated_q = critics(features, batch["action"])
     margin = MARGIN * (other_action - action).square().sum(2, keepdim=True)
     shortfall = (other_q - demonstrated_q + margin).relu()
-    row_losses = batch["guidance"] * shortfall.mean(0).sum(1)
+    row_losses = batch["imitation"] * shortfall.mean(0).sum(1)
     return row_losses.sum() / batch["demonstrated"].sum().clamp(min=1)
 
 
@@ -1165,7 +1170,7 @@ def parse_takes(recording: bytes, name: str, task: str) -> list[Take]:
                 take, end = json.JSONDecoder().raw_decode(text)
                 check_take(take, task)
                 takes.append(take)
-                text = text[end:].lstrip()
+                text = text[end:].lstrip().removeprefix("\N{BYTE ORDER MARK}")
         except json.JSONDecodeError as error:
             cause = f"{error.msg} (a recording has one JSON object on each line)"
             raise InputError(f"{name}, line {number}: {cause}") from None
@@ -1189,7 +1194,7 @@ def check_take(take: Any, task: str) -> None:
         require(key in take, f'the key "{key}" is missing')
     for key, ours in expected.items():
         require(take[key] == ours, f'"{key}" is {take[key]!r}, but this code reads {ours}')
-    require(take["task"] == task, f"a take of the {take['task']}, but --task is {task}")
+    require(take["task"] == task, f'"task" is {take["task"]!r}, but --task is {task}')
 
     steps = len(take["rewards"]) if isinstance(take["rewards"], list) else 0
     require(steps > 0, '"rewards" must be a list with a number for each step')
@@ -1392,7 +1397,15 @@ def saved_flags(run_dir: str | None) -> Args:
     except (ValueError, TypeError) as error:
         raise InputError(f"{file} is damaged: {error}") from None
     require(saved.keys() == vars(Args()).keys(), f"{run_dir} holds a run of another script")
+    for name, default in vars(Args()).items():
+        if isinstance(default, Path | tuple):  # which JSON holds as text and as a list
+            saved[name] = type(default)(saved[name])
     return Args(**saved)
+
+
+def plain_flags(args: Args) -> dict[str, Any]:
+    """The flags as JSON holds them, which a checkpoint can hold too."""
+    return json.loads(json.dumps(asdict(args), default=str))
 
 
 def check_run_flags(args: Args) -> None:
@@ -1466,7 +1479,7 @@ class Progress:
     step: int = 0
     updates: int = 0
     episodes: int = 0
-    states: int = 0  # that the envs have shown, final ones included
+    states: int = 0  # whose views the student has stored
     spread: float = 0.0  # the student's curriculum
     recent_returns: list[float] = field(default_factory=list)
     rows: list[dict[str, float]] = field(default_factory=list)  # of the log
@@ -1480,7 +1493,6 @@ class Progress:
     def count(self, stepped: np.ndarray, info: dict[str, Any]) -> None:
         """Count one round of the envs, and the episodes that it ended."""
         self.step += int(stepped.sum())
-        self.states += len(stepped)
         if "episode" in info:  # from gymnasium's RecordEpisodeStatistics
             returns = info["episode"]["r"][info["_episode"]].tolist()
             self.episodes += len(returns)
@@ -1567,7 +1579,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         with self.locked_log() as self.log_file:
             self.check_contents()  # another run may have started meanwhile
-            self.write_json("args.json", asdict(self.args))
+            self.write_json("args.json", plain_flags(self.args))
             for name, content in input_copies.items():
                 if content:
                     with self.replacing(name) as file:
@@ -1643,7 +1655,7 @@ class Log:
 
             self.writer = SummaryWriter(str(self.folder.path), purge_step=self.progress.step + 1)
             self.cleanup.callback(self.writer.close)
-            self.writer.add_text("hyperparameters", "    " + json.dumps(vars(args)))
+            self.writer.add_text("hyperparameters", "    " + json.dumps(plain_flags(args)))
 
     def record(self, metrics: Mapping[str, Any]) -> None:
         """Move the bar and check the metrics. Write a row for an evaluation, or if one is due."""
@@ -1758,8 +1770,8 @@ class StopSignals:
 
 
 @dataclass
-class TrainingState:
-    """All that changes as a run goes on. `model` is everything trained, the policy included."""
+class Snapshot:
+    """What state.pt holds: all that a run changes. `model` is everything trained, the policy included."""
 
     policy: Policy
     model: nn.Module
@@ -1828,9 +1840,9 @@ def upgrade_state(state: dict[str, Any]) -> None:
 class Saver:
     """Saves a run now and then, and when its block is left before the run has finished."""
 
-    def __init__(self, folder: RunFolder, state: TrainingState) -> None:
+    def __init__(self, folder: RunFolder, snapshot: Snapshot) -> None:
         self.folder = folder
-        self.state = state
+        self.snapshot = snapshot
         self.next_save = time.monotonic() + FIRST_SAVE_SECONDS
 
     def __enter__(self) -> Self:
@@ -1851,7 +1863,7 @@ class Saver:
 
     def save(self) -> None:
         started = time.monotonic()
-        policy = as_saved(self.state.policy)  # first, as it refuses weights that have diverged
+        policy = as_saved(self.snapshot.policy)  # first, as it refuses weights that have diverged
         self.save_state()
         save_policy(policy, self.folder)
         seconds = time.monotonic() - started
@@ -1859,7 +1871,7 @@ class Saver:
 
     def save_state(self) -> None:
         with self.folder.replacing("state.pt") as file:
-            torch.save(self.state.as_dict(), file)
+            torch.save(self.snapshot.as_dict(), file)
 
 
 def half_precision(policy: Policy) -> dict[str, Tensor]:
@@ -1886,7 +1898,7 @@ def save_policy(policy: Policy, folder: RunFolder) -> None:
         "weights": half_precision(policy),
         "reference_frame": policy.reference_frame,
         "reference_output": reference_output(policy),
-        "args": asdict(folder.args),
+        "args": plain_flags(folder.args),
     }
     with folder.replacing("policy.pt") as file:
         torch.save(checkpoint, file)
@@ -1902,9 +1914,9 @@ class LearningCurve:
     """Measures the success rate --evals times a run, on the trials that are kept for tuning."""
 
     policy: Policy
-    view: View
     args: Args
     progress: Progress
+    view: View
 
     def is_due(self) -> bool:
         return self.progress.is_due(self.args.evals, "eval/success_rate")
@@ -1958,7 +1970,7 @@ def plot_curve(log: Log, path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-# <<< training 39294298
+# <<< training dff0796a
 
 # >>> trials (owner: evaluate.py)
 # ---- Trials --------------------------------------------------------------------------------------

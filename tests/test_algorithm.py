@@ -34,7 +34,7 @@ def test_a_short_run_teaches_the_student_to_lift_from_random_views(tmp_path):
 
 
 @pytest.mark.parametrize(("share", "demonstrated"), [(0.25, 2), (0.5, 4)])
-def test_demonstrations_fill_their_share_of_a_batch_and_their_guidance_fades(
+def test_demonstrations_fill_their_share_of_a_batch_and_their_imitation_fades(
     share, demonstrated, monkeypatch
 ):
     batches, takes = [], []
@@ -47,7 +47,7 @@ def test_demonstrations_fill_their_share_of_a_batch_and_their_guidance_fades(
     assert list(map(sum, from_takes)) == [8] * 2 + [demonstrated] * 9  # the warm-up, then the rest
     fades = [1, 1, 0.8, 0.6, 0.4, 0.2, 0, 0, 0, 0, 0]
     for batch, marks, fade in zip(batches, from_takes, fades, strict=True):
-        assert batch["guidance"].tolist() == pytest.approx(fade * np.array(marks), abs=0.03)
+        assert batch["imitation"].tolist() == pytest.approx(fade * np.array(marks), abs=0.03)
 
 
 @pytest.mark.parametrize("trainer", [teacher_sac, distill_student])
@@ -90,7 +90,7 @@ def test_updates_wait_for_the_end_of_line_9_only_in_the_papers_order(flag, first
 
 @pytest.mark.parametrize(
     ("curriculum", "stages"),
-    [("linear", [0.2, 0.4, 0.6, 0.8, 1]), ("adaptive", [0.2]), ("none", [1])],
+    [("linear", [1 / 3, 2 / 3, 1]), ("adaptive", [1 / 3]), ("none", [1])],
 )
 def test_the_curriculum_reaches_the_envs(curriculum, stages, tmp_path, monkeypatch):
     """These episodes are too short to lift, so the adaptive curriculum never widens."""

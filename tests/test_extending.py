@@ -85,3 +85,16 @@ def test_a_new_object_reaches_every_script_and_can_be_lifted(tmp_path):
     assert sum(map(teacher.lifts, takes)) >= 8
     student = evaluate.import_script(tmp_path / "distill_student.py")
     assert student.parse_flags(["--task", "can"]).task in student.REST_HEIGHT
+
+
+def test_a_copy_can_have_flags_that_are_paths_and_tuples(tmp_path):
+    own_flags = '    notes: Path = Path("a.txt")\n    sizes: tuple[int, int] = (1, 2)\n'
+    text = (ROOT / "distill_student.py").read_text()
+    (tmp_path / "mine.py").write_text(text.replace("class Args:\n", f"class Args:\n{own_flags}"))
+    script = evaluate.import_script(tmp_path / "mine.py")
+
+    flags = [*SMALLEST["distill_student.py"], "--run-dir", str(tmp_path), "--sizes", "3", "4"]
+    script.train(script.parse_flags(flags))
+    assert checkpoint(tmp_path)["args"]["notes"] == "a.txt"
+    resumed = script.parse_flags([*flags, "--resume"])
+    assert (resumed.notes.name, resumed.sizes) == ("a.txt", (3, 4))

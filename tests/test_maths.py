@@ -36,7 +36,7 @@ def make_sac(**flags):
         "next_joints": None,
     }
     batch |= {"action": torch.randn(4, 5).sign(), "demonstrated": torch.tensor([1.0, 1, 0, 0])}
-    batch["guidance"] = batch["demonstrated"]
+    batch["imitation"] = batch["demonstrated"]
     return (
         sac,
         optimizer,
@@ -223,7 +223,7 @@ def test_the_margin_loss_is_what_q_lacks_of_a_peak_at_the_demonstrated_action(st
     batch = {
         "action": torch.ones(8000, 5),
         "demonstrated": demonstrated,
-        "guidance": 0.5 * demonstrated,
+        "imitation": 0.5 * demonstrated,
     }
 
     def critics(_, action):
@@ -231,7 +231,7 @@ def test_the_margin_loss_is_what_q_lacks_of_a_peak_at_the_demonstrated_action(st
 
     expected = (
         0.5 * 2 * shortfall * 4 / 3
-    )  # the guidance; two critics; the mean of (u - 1)^2 over -1..1
+    )  # the imitation weight; two critics; the mean of (u - 1)^2 over -1..1
     loss = teacher.demonstration_margin_loss(critics, batch, torch.zeros(8000, 64))
     assert loss.item() == pytest.approx(expected, rel=0.03)
 
@@ -374,12 +374,12 @@ def test_the_linear_curriculum_is_full_within_a_third_of_the_run(flags):
     args = student.Args(**flags)
     spreads = [student.next_spread(args, 0, 0)]
     _, stage_episodes = student.curriculum_stages(args)
-    assert stage_episodes == 50 or args.total_timesteps < 750 * args.episode_steps
+    assert stage_episodes == 50 or args.total_timesteps < 450 * args.episode_steps
     for _ in range(
         args.total_timesteps // 3 // (stage_episodes * args.episode_steps)
     ):  # at their longest
         spreads.append(student.next_spread(args, spreads[-1], 0))
-    assert spreads == sorted(spreads) and spreads[-1] == pytest.approx(1) and spreads[0] <= 0.2
+    assert spreads == sorted(spreads) and spreads[-1] == pytest.approx(1) and spreads[0] <= 1 / 3
 
 
 def test_the_adaptive_curriculum_follows_success_and_none_starts_full():

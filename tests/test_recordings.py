@@ -26,7 +26,7 @@ def second_with(key, change):
     [
         f"{FIRST}\n{SECOND}",
         f"{FIRST}{SECOND}",
-        f"{FIRST} {SECOND}\n",
+        f"\ufeff{FIRST} \ufeff{SECOND}\n",
         f"\ufeff{FIRST}\r\n\r\n\ufeff{SECOND}\r\n",
     ],
     ids=["no final newline", "joined by cat", "one line", "windows"],
@@ -49,7 +49,7 @@ def test_a_last_take_that_a_crash_cut_short_is_named_and_skipped(capsys):
         (json.dumps(TAKES), "line 1: .* found an array"),
         (json.dumps(TAKES[0], indent=1), "line 1: Expecting property name"),
         (f"{FIRST}\n{SECOND.replace('rewards', 'reward')}", 'line 2: the key "rewards" is missing'),
-        (FIRST.replace('"cube"', '"mug"'), "line 1: a take of the mug"),
+        (FIRST.replace('"cube"', '"mug"'), "line 1: .* is 'mug'"),
         (FIRST.replace('"format_version": 1', '"format_version": 7'), '"format_version" is 7'),
         (second_with("actions", lambda row: [7.5 * x for x in row]), 'line 2: "actions" must lie'),
         (second_with("actions", lambda row: row[:4]), 'line 2: "actions" must be .* rows of 5'),

@@ -52,14 +52,14 @@ def test_a_recording_is_read_whole():
 def test_an_interrupted_run_is_restored_whole_and_finishes(role, tmp_path, monkeypatch):
     old = torch.load(unpack(role, tmp_path) / "state.pt")
     old_rows, restored = rows(tmp_path), {}
-    restore = TRAINERS[role].TrainingState.restore
+    restore = TRAINERS[role].Snapshot.restore
 
     def restore_and_keep(state, folder):
         restore(state, folder)
         torch.save(state.as_dict(), tmp_path / "restored")
         restored.update(torch.load(tmp_path / "restored"))
 
-    monkeypatch.setattr(TRAINERS[role].TrainingState, "restore", restore_and_keep)
+    monkeypatch.setattr(TRAINERS[role].Snapshot, "restore", restore_and_keep)
     resume(role, tmp_path)
 
     exactly = {"rtol": 0, "atol": 0}

@@ -139,7 +139,7 @@ def test_a_second_ctrl_c_does_not_cut_the_save_short(tmp_path, monkeypatch):
         if state.progress.step:
             os.kill(os.getpid(), signal.SIGINT)
 
-    spy_on(monkeypatch, distill_student.TrainingState, "as_dict", interrupt_again)
+    spy_on(monkeypatch, distill_student.Snapshot, "as_dict", interrupt_again)
     stop_here(monkeypatch, distill_student, tmp_path)
     assert saved(tmp_path)["progress"]["step"] >= 30 and not list(tmp_path.glob("*.partial"))
 
