@@ -67,7 +67,9 @@ void Augmenter::run_one(const ImageJob& job, const uint8_t* next_source) const {
     const uint8_t* source = job.source + 3 * ((top + draw.dy) * width_ + left + draw.dx);
     const int64_t pixels = (bottom - top - 1) * width_ + (right - left);
     if (jitter_ > 0) {
-        recolour(source, output(top, left), pixels, fold(draw, job.mean_grey), next_source);
+        // Measuring only now reads the image from the cache, where the previous job has put it.
+        const float mean = job.mean_grey ? *job.mean_grey : mean_grey(job.source);
+        recolour(source, output(top, left), pixels, fold(draw, mean), next_source);
     } else {
         prefetch(next_source, 1024);  // a head start; the CPU fetches the rest of a steady stream by itself
         std::memcpy(output(top, left), source, 3 * pixels);

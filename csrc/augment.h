@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "random.h"
@@ -17,7 +18,7 @@ struct Draw {
 struct ImageJob {
     const uint8_t* source;
     uint8_t* destination;
-    float mean_grey;  // of the source: contrast pivots on it
+    std::optional<float> mean_grey;  // of the source, if known: contrast pivots on it
     Draw draw;
 };
 

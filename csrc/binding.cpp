@@ -45,8 +45,7 @@ Array<uint8_t> augment(const py::object& input, int64_t pad, double jitter, uint
         jobs.reserve(count);
         for (int64_t i = 0; i < count; ++i) {
             const int64_t at = i * height * width * 3;
-            jobs.push_back(
-                {source + at, destination + at, augmenter.mean_grey(source + at), augmenter.draw(random)});
+            jobs.push_back({source + at, destination + at, std::nullopt, augmenter.draw(random)});
         }
         augmenter.run(jobs, 1);
     }

@@ -10,7 +10,7 @@ namespace viewdistill {
 
 namespace py = pybind11;
 
-// Releases the GIL for a scope. Unlike py::gil_scoped_release, it survives an exit with a daemon thread inside.
+// Releases the GIL for a scope, as py::gil_scoped_release does, but lets Python exit with a thread inside.
 class WithoutGil {
 public:
     WithoutGil() : thread_(PyEval_SaveThread()) {}

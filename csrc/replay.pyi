@@ -17,7 +17,11 @@ def augment(images: NDArray[np.uint8], *, pad: int, jitter: float, seed: int) ->
     """
 
 class ReplayBuffer:
-    """A ring of rows. A row is an observation, its float fields, and the reward that its action earned."""
+    """A ring of rows. A row is an observation, its float fields, and the reward that its action earned.
+
+    Threads may share a buffer. A forked child gets a copy of the rows, and a random stream of its own.
+    Pickling and copying raise TypeError: use `state_dict`.
+    """
 
     def __init__(
         self,
@@ -55,7 +59,9 @@ class ReplayBuffer:
         final: bool (N,), the last observation of an episode. Transitions end there and bootstrap from it.
         terminal: bool (N,), a final row with no future. Transitions that end there have discount 0.
 
-        Row i follows row i of the previous call. A change of N cuts all open episodes short.
+        Row i follows row i of the previous call. A change of N, or no reward, cuts all open episodes short.
+        A field or reward that is NaN or infinite as float32 raises ValueError, and nothing is stored.
+        The reward of a final row is ignored, whatever it is.
         """
 
     def sample(self, batch_size: int, *, consecutive: int = 1) -> dict[str, NDArray[Any]]:
@@ -78,7 +84,8 @@ class ReplayBuffer:
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Return the stored rows and the random state, as arrays that `torch.from_numpy` takes.
 
-        "images" is a view of the buffer's memory, so save it before the next `add`. The rest are copies.
+        "images" is a view of the buffer's memory, so writing to it changes the buffer. The rest are copies.
+        Later calls never change a state: before overwriting frames that a state holds, the buffer copies them all.
         """
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

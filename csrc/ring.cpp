@@ -38,11 +38,13 @@ int64_t Ring::checked_nbytes(const Settings& s) {
 Ring::Ring(const Settings& settings, uint64_t seed)
     : settings_(settings),
       nbytes_(checked_nbytes(settings)),
-      image_bytes_(3 * settings.height * settings.width),
-      row_bytes_(settings.cameras * image_bytes_),
-      augmenter_(settings.height, settings.width, settings.pad, settings.jitter),
+      row_bytes_(settings.cameras * settings.height * settings.width * 3),
+      images_per_row_(settings.pad > 0 || settings.jitter > 0 ? settings.cameras : 1),
+      image_bytes_(row_bytes_ / images_per_row_),
+      augmenter_(settings.cameras * settings.height / images_per_row_, settings.width, settings.pad,
+                 settings.jitter),
       frames_(std::make_shared<Pages>(settings.capacity * row_bytes_)),
-      mean_greys_(settings.capacity * settings.cameras * sizeof(float)),
+      mean_greys_(settings.capacity * images_per_row_ * sizeof(float)),
       steps_(settings.capacity * sizeof(Step)),
       random_{seed} {
     for (const int64_t width : settings.field_widths)
@@ -100,9 +102,9 @@ void Ring::unshare_frames(int64_t rows_to_keep) {
 
 // Contrast needs each frame's mean. Taking it once, here, saves a second pass at every sample.
 void Ring::measure_frames(int64_t slot, const uint8_t* images) {
-    float* means = mean_greys_.as<float>() + slot * settings_.cameras;
-    for (int64_t camera = 0; camera < settings_.cameras; ++camera)
-        means[camera] = augmenter_.mean_grey(images + camera * image_bytes_);
+    float* means = mean_greys_.as<float>() + slot * images_per_row_;
+    for (int64_t image = 0; image < images_per_row_; ++image)
+        means[image] = augmenter_.mean_grey(images + image * image_bytes_);
 }
 
 void Ring::add(const Rows& rows) {
@@ -152,8 +154,8 @@ void Ring::gather(int64_t slot, const Batch& batch, int64_t index, std::vector<I
         const int64_t width = settings_.field_widths[f];
         std::copy_n(field(f, slot), width, batch.fields[f] + index * width);
     }
-    for (int64_t camera = 0; camera < settings_.cameras; ++camera) {
-        const int64_t from = slot * settings_.cameras + camera, to = index * settings_.cameras + camera;
+    for (int64_t image = 0; image < images_per_row_; ++image) {
+        const int64_t from = slot * images_per_row_ + image, to = index * images_per_row_ + image;
         jobs.push_back({frames() + from * image_bytes_, batch.images + to * image_bytes_,
                         mean_greys_.as<float>()[from], augmenter_.draw(random_)});
     }
@@ -164,7 +166,7 @@ void Ring::sample(int64_t count, int64_t consecutive, const Batch& batch) {
     const std::lock_guard lock(mutex_);
     if (size_ == 0) throw std::invalid_argument("cannot sample from an empty buffer");
     std::vector<ImageJob> jobs;
-    jobs.reserve(count * settings_.cameras);
+    jobs.reserve(count * images_per_row_);
     int64_t slot = 0;
     for (int64_t i = 0; i < count; ++i) {
         // The oldest row lies right after the newest, so a run wraps around and no row is favoured.
@@ -183,7 +185,7 @@ void Ring::sample_transitions(int64_t count, const Batch& first, const Batch& la
             size_ == 0 ? "cannot sample from an empty buffer"
                        : "the buffer holds no transition: no row has a successor in its episode");
     std::vector<ImageJob> jobs;
-    jobs.reserve(2 * count * settings_.cameras);
+    jobs.reserve(2 * count * images_per_row_);
     for (int64_t i = 0; i < count; ++i) {
         int64_t slot = starts_[random_.below(static_cast<int64_t>(starts_.size()))];
         gather(slot, first, i, jobs);

@@ -97,11 +97,13 @@ private:
     float* field(size_t which, int64_t slot) const;
 
     const Settings settings_;
-    const int64_t nbytes_, image_bytes_, row_bytes_;
+    const int64_t nbytes_, row_bytes_;
+    // One image for each camera. Without augmentation they count as one tall image, which is faster to copy.
+    const int64_t images_per_row_, image_bytes_;
     const Augmenter augmenter_;
 
     std::shared_ptr<Pages> frames_;  // uint8 (capacity, cameras, height, width, 3)
-    Pages mean_greys_;               // float (capacity, cameras)
+    Pages mean_greys_;               // float (capacity, images per row)
     Pages steps_;                    // Step (capacity)
     std::deque<Pages> fields_;       // each float (capacity, its width)
 

@@ -114,21 +114,26 @@ def test_bad_arguments_are_named(change, error, message):
 
 
 def run_with_instruction_set(name):
+    # The widths end a run at every place in a step, and start the images at every alignment.
     code = """
+import hashlib
 import numpy as np
 from viewdistill import replay
-images = np.random.default_rng(0).integers(0, 256, (16, 37, 41, 3), dtype=np.uint8)
-print(replay.instruction_set, replay.augment(images, pad=4, jitter=0.5, seed=1).tobytes().hex())
+digest = hashlib.sha256()
+for height, width in [(37, 41), (84, 84), *((1, width) for width in range(1, 200))]:
+    images = np.random.default_rng(0).integers(0, 256, (32, height, width, 3), dtype=np.uint8)
+    digest.update(replay.augment(images, pad=4, jitter=1, seed=width))
+print(replay.instruction_set, digest.hexdigest())
 """
     env = os.environ | {"VIEWDISTILL_ISA": name}
     return subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("name", ["baseline", "avx2"])
+@pytest.mark.parametrize("name", ["avx2", "avx512"])
 def test_every_instruction_set_gives_the_same_bytes(name):
-    used, pixels = run_with_instruction_set(name).stdout.split()
-    assert used in (name, "baseline")
-    assert bytes.fromhex(pixels) == augment(noise(16, 37, 41, 3), pad=4, jitter=0.5, seed=1).tobytes()
+    used, digest = run_with_instruction_set(name).stdout.split()
+    assert used in (name, "avx2", "baseline")
+    assert run_with_instruction_set("baseline").stdout.split() == ["baseline", digest]
 
 
 def test_an_unknown_instruction_set_is_refused():

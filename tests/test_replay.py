@@ -273,6 +273,14 @@ def test_every_image_gets_its_own_draw_of_the_augmentation():
             assert np.abs(batch[prefix + "images"][i] - expected).max() <= augment_model.TOLERANCE
 
 
+def test_without_augmentation_every_camera_comes_back_unchanged():
+    frames = np.random.default_rng(0).integers(0, 256, (8, *SHAPE), dtype=np.uint8)
+    buffer = make()
+    buffer.add(frames, id=np.arange(8.0)[:, None])
+    batch = buffer.sample(50)
+    assert np.array_equal(batch["images"], frames[batch["id"][:, 0].astype(int)])
+
+
 def test_one_frame_gets_many_shifts_and_others_on_the_next_call():
     frame = np.zeros((1, 1, 16, 16, 3), np.uint8)
     frame[0, 0, 8, 8] = 255
