@@ -28,6 +28,7 @@ from viewdistill import replay
 PAD, JITTER = 4, 0.3
 ENVS, ACTION = 8, 5  # rows in one add, and floats in an action
 CAMERAS, PIXELS, BATCH = 3, 84, 128  # the case that the peers are compared on
+TURNS = 9
 
 
 @dataclass
@@ -40,6 +41,8 @@ class Args:
     """CPU time to spend on each figure of the comparison; the grid spends a fifth of it"""
     peers: bool = True
     """time the other libraries"""
+    torchvision: bool = True
+    """try torchvision's augmentation too; it imports only beside a matching build of torch"""
     grid: bool = True
     """time other batch, image and buffer sizes; the largest buffer takes 6.2 GB"""
 
@@ -53,6 +56,12 @@ def milliseconds(work: Callable[[], object], seconds: float) -> float:
         work()
         times.append(time.thread_time() - start)
     return round(1e3 * statistics.median(times), 4)
+
+
+def in_turns(works: dict[str, Callable[[], object]], seconds: float) -> dict[str, float]:
+    """Times each in several short turns, so that a slow spell of the machine does not bend their ratios."""
+    rounds = [{name: milliseconds(work, seconds / TURNS) for name, work in works.items()} for _ in range(TURNS)]
+    return {name: statistics.median(times[name] for times in rounds) for name in works}
 
 
 def noise(*shape: int) -> np.ndarray:
@@ -168,23 +177,24 @@ def batched_torch(images: torch.Tensor) -> torch.Tensor:
     return values.mul_(b * c * s).add_(offset).clamp_(0, 255).view(images.shape)
 
 
-def augmentations() -> dict[str, Augmentation]:
+def kornia_augmentation() -> Augmentation:
     import kornia.augmentation as kornia
+
+    batched = torch.nn.Sequential(
+        kornia.RandomCrop((PIXELS, PIXELS), padding=PAD, padding_mode="replicate"),
+        kornia.ColorJitter(JITTER, JITTER, JITTER, order=(0, 1, 2)),  # the order leaves out hue
+    )
+    return lambda images: batched(images / 255)
+
+
+def torchvision_augmentation() -> Augmentation:
     from torchvision.transforms import v2
 
     # torchvision makes one draw for a whole batch, so it has to go image by image.
     one_image = v2.Compose(
         [v2.RandomCrop(PIXELS, padding=PAD, padding_mode="edge"), v2.ColorJitter(JITTER, JITTER, JITTER)]
     )
-    batched_kornia = torch.nn.Sequential(
-        kornia.RandomCrop((PIXELS, PIXELS), padding=PAD, padding_mode="replicate"),
-        kornia.ColorJitter(JITTER, JITTER, JITTER, order=(0, 1, 2)),  # the order leaves out hue
-    )
-    return {
-        "torch": batched_torch,
-        "torchvision": lambda images: torch.stack([one_image(image) for image in images]),
-        "kornia": lambda images: batched_kornia(images / 255),
-    }
+    return lambda images: torch.stack([one_image(image) for image in images])
 
 
 def augment_batch(pair: tuple[Any, Any], augmentation: Augmentation, chunk: int) -> list[torch.Tensor]:
@@ -197,44 +207,63 @@ def augment_batch(pair: tuple[Any, Any], augmentation: Augmentation, chunk: int)
 
 
 def time_ours(args: Args) -> dict[str, float]:
-    timed = partial(milliseconds, seconds=args.seconds)
-    buffer, add = full_buffer(args.capacity, CAMERAS, PIXELS, augment=False)
-    result = {"sample": timed(partial(buffer.sample_transitions, BATCH)), "add": timed(add)}
-    buffer, add = full_buffer(args.capacity, CAMERAS, PIXELS, augment=True)
-    return result | {
-        "sample_augmented": timed(partial(buffer.sample_transitions, BATCH)),
-        "add_with_jitter": timed(add),  # also takes each frame's mean
-        "copy_only": timed(copy_only(buffer, BATCH)),
+    plain, add = full_buffer(args.capacity, CAMERAS, PIXELS, augment=False)
+    augmented, add_with_jitter = full_buffer(args.capacity, CAMERAS, PIXELS, augment=True)
+    adding = in_turns({"add": add, "add_with_jitter": add_with_jitter}, args.seconds)
+
+    images = noise(2 * BATCH * CAMERAS, PIXELS, PIXELS, 3)  # as many as a batch of transitions holds
+    reading: dict[str, Callable[[], object]] = {
+        "sample": partial(plain.sample_transitions, BATCH),
+        "sample_augmented": partial(augmented.sample_transitions, BATCH),
+        "copy_only": copy_only(augmented, BATCH),
+        "augment": partial(replay.augment, images, pad=PAD, jitter=JITTER, seed=0),
+        "copy_array": partial(np.copyto, np.empty_like(images), images),
     }
+    return adding | in_turns(reading, args.seconds)
 
 
 def time_peers(args: Args) -> dict[str, Any]:
-    timed = partial(milliseconds, seconds=args.seconds)
     pair = (noise(BATCH, CAMERAS * 3, PIXELS, PIXELS), noise(BATCH, CAMERAS * 3, PIXELS, PIXELS))
-    options = augmentations()
+    options = {"torch": batched_torch, "kornia": kornia_augmentation()}
+    if args.torchvision:
+        options["torchvision"] = torchvision_augmentation()
     alone = {
-        (name, chunk): timed(partial(augment_batch, pair, options[name], chunk))
+        (name, chunk): milliseconds(partial(augment_batch, pair, options[name], chunk), args.seconds)
         for name, chunk in itertools.product(options, (16, 64, BATCH * CAMERAS))
     }
     best, best_chunk = min(alone, key=lambda key: alone[key])
 
-    def time_buffer(buffer: Buffer) -> dict[str, float]:
+    plain, add = full_buffer(args.capacity, CAMERAS, PIXELS, augment=False)
+    augmented, _ = full_buffer(args.capacity, CAMERAS, PIXELS, augment=True)
+    ours: dict[str, Callable[[], object]] = {
+        "sample": partial(plain.sample_transitions, BATCH),
+        "add": add,
+        "sample_augmented": partial(augmented.sample_transitions, BATCH),
+    }
+
+    def time_beside_ours(buffer: Buffer) -> dict[str, float]:
         for _ in range(args.capacity // ENVS + 1):
             buffer.add()
-        return {
-            "sample": timed(buffer.sample),
-            "add": timed(buffer.add),
-            "sample_augmented": timed(lambda: augment_batch(buffer.sample(), options[best], best_chunk)),
+        theirs = {
+            "sample": buffer.sample,
+            "add": buffer.add,
+            "sample_augmented": lambda: augment_batch(buffer.sample(), options[best], best_chunk),
         }
+        result = {}
+        for key in theirs:
+            times = in_turns({"theirs": theirs[key], "ours": ours[key]}, args.seconds)
+            result[key] = times["theirs"]
+            result[f"{key}_over_ours"] = round(times["theirs"] / times["ours"], 2)
+        return result
 
     buffers = {}
     for make in (stable_baselines3, cpprb, torchrl):
         runs = []
         for frames_once in (True, False):
-            runs.append(time_buffer(make(args.capacity, frames_once)))
+            runs.append(time_beside_ours(make(args.capacity, frames_once)))
             gc.collect()  # gigabytes hang on reference cycles
         buffers[make.__name__] = {key: min(run[key] for run in runs) for key in runs[0]}
-    packages = ("stable-baselines3", "cpprb", "torchrl", "torchvision", "kornia")
+    packages = ("stable-baselines3", "cpprb", "torchrl", *options)
     return {
         "versions": {name: version(name) for name in packages},
         "augmentation_alone": {name: min(t for (n, _), t in alone.items() if n == name) for name in options},
@@ -266,7 +295,10 @@ def main(args: Args) -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
     ours = time_ours(args)
-    ratios = {"augmented_over_copy": ours["sample_augmented"] / ours["copy_only"]}
+    ratios = {
+        "augmented_over_copy": ours["sample_augmented"] / ours["copy_only"],
+        "augment_over_copy_array": ours["augment"] / ours["copy_array"],
+    }
     result: dict[str, Any] = {
         "instruction_set": replay.instruction_set,
         "versions": {"python": platform.python_version(), "numpy": np.__version__},
@@ -277,8 +309,8 @@ def main(args: Args) -> None:
     if args.peers:
         result["peers"] = time_peers(args)
         for key in ("sample_augmented", "sample", "add"):
-            fastest = min(times[key] for times in result["peers"]["buffers"].values())
-            ratios[f"{key}_speedup_over_fastest_peer"] = fastest / ours[key]
+            speedups = [times[f"{key}_over_ours"] for times in result["peers"]["buffers"].values()]
+            ratios[f"{key}_speedup_over_fastest_peer"] = min(speedups)
     result["ratios"] = {key: round(ratio, 2) for key, ratio in ratios.items()}
     print(json.dumps(result, indent=2))
     if args.grid:
