@@ -212,7 +212,7 @@ AVX2 KERNEL void map_32_pixels(const uint8_t* in, uint8_t* out, FixedMap map) {
 AVX2 void recolour_avx2(const uint8_t* in, uint8_t* out, int64_t pixels, FixedMap map, const uint8_t* next) {
     constexpr int STEP = 32;           // pixels
     constexpr int MARGIN = 2;          // pixels at either end that a step reads but does not map
-    constexpr int WRITE_AHEAD = 1024;  // bytes by which fetching the destination leads writing it
+    constexpr int WRITE_AHEAD = 3072;  // bytes by which fetching the destination leads writing it
     if (pixels < MARGIN + STEP + MARGIN) return map_pixels(in, out, pixels, map);
 
     // Steps whose stores are aligned are faster. The first and the last step are not, and overlap the others.
