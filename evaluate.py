@@ -721,6 +721,7 @@ def play_in(env: LiftEnv, policy: Policy, trial: Trial) -> Outcome:
 
 def run_trials(policy: Policy, trials: list[Trial], workers: int) -> list[Outcome]:
     """Each trial runs whole in one worker, so the number of workers cannot change its outcome."""
+    require(policy.spec.task in REST_HEIGHT, f"this script has no task {policy.spec.task!r}")
     pool = ProcessPoolExecutor(
         max_workers=min(workers, len(trials)),
         mp_context=multiprocessing.get_context(PROCESS_START),
@@ -827,7 +828,7 @@ def save_gif(policy: Policy, trials: list[Trial], workers: int, path: Path) -> N
     sheets[0].save(path, save_all=True, append_images=sheets[1:], duration=milliseconds, loop=0)
 
 
-# <<< trials ea9540fd
+# <<< trials bcc82110
 
 # >>> checkpoints (owner: evaluate.py)
 # ---- Checkpoints ---------------------------------------------------------------------------------
@@ -906,14 +907,7 @@ class Checkpoint:
         policy = network(spec, saved["reference_frame"]).eval().requires_grad_(False)
         check_fit(policy, saved["weights"], self.source)
         policy.load_state_dict(saved["weights"])
-        if saved["format_version"] == 1:
-            unchanged = matches_version_1(network)
-        else:
-            unchanged = is_close(reference_output(policy), saved["reference_output"])
-        require(
-            unchanged,
-            f"this code's network no longer gives the stored action for {self}; {OTHER_NETWORK}",
-        )
+        check_behaviour(policy, saved, self.source)
         return policy
 
     def unpack(self) -> tuple[PolicySpec, dict[str, Any]]:
@@ -956,6 +950,16 @@ def check_fit(network: nn.Module, weights: dict[str, Tensor], source: str) -> No
     require(not misfits, f"{difference}; {OTHER_NETWORK}")
 
 
+def check_behaviour(policy: Policy, saved: dict[str, Any], source: str) -> None:
+    """Weights can fit a network that has changed, such as by a layer that has none."""
+    if saved["format_version"] == 1:
+        unchanged = matches_version_1(type(policy))
+    else:
+        unchanged = is_close(reference_output(policy), saved["reference_output"])
+    change = f"this code's network no longer gives the stored action for {source}"
+    require(unchanged, f"{change}; {OTHER_NETWORK}")
+
+
 @torch.no_grad()
 def reference_output(policy: Policy) -> Tensor:
     """The action and the features for a policy's reference frame, with the joints at zero."""
@@ -985,7 +989,7 @@ def is_close(ours: Tensor, stored: Tensor) -> bool:
     return ours.shape == stored.shape and torch.allclose(ours, stored, atol=OUTPUT_TOLERANCE)
 
 
-# <<< checkpoints 4511e699
+# <<< checkpoints 6a17ddc9
 
 # >>> simulator (owner: evaluate.py)
 # ---- The PyBullet world --------------------------------------------------------------------------

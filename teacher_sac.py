@@ -1634,6 +1634,7 @@ class Log:
             unit="step",
             smoothing=0,
             mininterval=1,
+            dynamic_ncols=True,
             file=Unbreakable(sys.stderr),
         )
         self.cleanup.callback(self.bar.close)
@@ -1785,6 +1786,7 @@ class Snapshot:
             "format_version": RUN_VERSION,
             "progress": asdict(self.progress) | {"earlier_seconds": self.progress.seconds},
             "model": self.model.state_dict(),
+            "reference_output": reference_output(as_saved(self.policy)),
             "optimizer": self.optimizer.state_dict(),
             "replay": {name: torch.from_numpy(array) for name, array in replay.items()},
         }
@@ -1793,8 +1795,10 @@ class Snapshot:
         with saved_state(folder) as state:
             if state["format_version"] == 1:
                 upgrade_state(state)
-            check_fit(self.model, state["model"], f"{folder.path / 'state.pt'}")
+            source = str(folder.path / "state.pt")
+            check_fit(self.model, state["model"], source)
             self.model.load_state_dict(state["model"])
+            check_behaviour(as_saved(self.policy), state, source)
             self.optimizer.load_state_dict(state["optimizer"])
             self.replay.load_state_dict(state["replay"])
             vars(self.progress).update(state["progress"])
@@ -1863,15 +1867,15 @@ class Saver:
 
     def save(self) -> None:
         started = time.monotonic()
-        policy = as_saved(self.snapshot.policy)  # first, as it refuses weights that have diverged
         self.save_state()
-        save_policy(policy, self.folder)
+        save_policy(as_saved(self.snapshot.policy), self.folder)
         seconds = time.monotonic() - started
         self.next_save = time.monotonic() + max(SAVE_SECONDS, seconds / MAX_SAVING_SHARE)
 
     def save_state(self) -> None:
+        state = self.snapshot.as_dict()  # which refuses weights that have diverged
         with self.folder.replacing("state.pt") as file:
-            torch.save(self.snapshot.as_dict(), file)
+            torch.save(state, file)
 
 
 def half_precision(policy: Policy) -> dict[str, Tensor]:
@@ -1970,7 +1974,7 @@ def plot_curve(log: Log, path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-# <<< training dff0796a
+# <<< training 07752b59
 
 # >>> trials (owner: evaluate.py)
 # ---- Trials --------------------------------------------------------------------------------------
@@ -2042,6 +2046,7 @@ def play_in(env: LiftEnv, policy: Policy, trial: Trial) -> Outcome:
 
 def run_trials(policy: Policy, trials: list[Trial], workers: int) -> list[Outcome]:
     """Each trial runs whole in one worker, so the number of workers cannot change its outcome."""
+    require(policy.spec.task in REST_HEIGHT, f"this script has no task {policy.spec.task!r}")
     pool = ProcessPoolExecutor(
         max_workers=min(workers, len(trials)),
         mp_context=multiprocessing.get_context(PROCESS_START),
@@ -2148,7 +2153,7 @@ def save_gif(policy: Policy, trials: list[Trial], workers: int, path: Path) -> N
     sheets[0].save(path, save_all=True, append_images=sheets[1:], duration=milliseconds, loop=0)
 
 
-# <<< trials ea9540fd
+# <<< trials bcc82110
 
 # >>> checkpoints (owner: evaluate.py)
 # ---- Checkpoints ---------------------------------------------------------------------------------
@@ -2227,14 +2232,7 @@ class Checkpoint:
         policy = network(spec, saved["reference_frame"]).eval().requires_grad_(False)
         check_fit(policy, saved["weights"], self.source)
         policy.load_state_dict(saved["weights"])
-        if saved["format_version"] == 1:
-            unchanged = matches_version_1(network)
-        else:
-            unchanged = is_close(reference_output(policy), saved["reference_output"])
-        require(
-            unchanged,
-            f"this code's network no longer gives the stored action for {self}; {OTHER_NETWORK}",
-        )
+        check_behaviour(policy, saved, self.source)
         return policy
 
     def unpack(self) -> tuple[PolicySpec, dict[str, Any]]:
@@ -2277,6 +2275,16 @@ def check_fit(network: nn.Module, weights: dict[str, Tensor], source: str) -> No
     require(not misfits, f"{difference}; {OTHER_NETWORK}")
 
 
+def check_behaviour(policy: Policy, saved: dict[str, Any], source: str) -> None:
+    """Weights can fit a network that has changed, such as by a layer that has none."""
+    if saved["format_version"] == 1:
+        unchanged = matches_version_1(type(policy))
+    else:
+        unchanged = is_close(reference_output(policy), saved["reference_output"])
+    change = f"this code's network no longer gives the stored action for {source}"
+    require(unchanged, f"{change}; {OTHER_NETWORK}")
+
+
 @torch.no_grad()
 def reference_output(policy: Policy) -> Tensor:
     """The action and the features for a policy's reference frame, with the joints at zero."""
@@ -2306,7 +2314,7 @@ def is_close(ours: Tensor, stored: Tensor) -> bool:
     return ours.shape == stored.shape and torch.allclose(ours, stored, atol=OUTPUT_TOLERANCE)
 
 
-# <<< checkpoints 4511e699
+# <<< checkpoints 6a17ddc9
 
 # >>> simulator (owner: evaluate.py)
 # ---- The PyBullet world --------------------------------------------------------------------------

@@ -235,6 +235,14 @@ def test_the_adaptive_curriculum_carries_on_with_its_recent_returns(tmp_path, mo
     assert min(row["charts/camera_spread"] for row in later) >= before["spread"]
 
 
+def test_a_run_does_not_resume_in_a_network_that_has_changed(tmp_path, monkeypatch):
+    stop_here(monkeypatch, distill_student, tmp_path)
+    monkeypatch.setattr(distill_student.Residual, "forward", lambda _, x: x)
+    monkeypatch.setattr(distill_student, "matches_version_1", lambda _: True)  # for the teacher
+    with pytest.raises(ValueError, match=r"stored action for .*state\.pt"):
+        resume_here(distill_student, tmp_path)
+
+
 def test_resuming_without_the_saved_state_is_refused_and_changes_nothing(tmp_path, monkeypatch):
     stop_here(monkeypatch, distill_student, tmp_path)
     (tmp_path / "state.pt").unlink()
