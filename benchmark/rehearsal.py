@@ -1,15 +1,18 @@
-"""Rehearse for a real arm: real_robot.py's control loop, in a simulated scene that training never shows.
+"""Rehearse for a real arm: real_robot.py's control loop, in a scene that training never shows.
 
 python benchmark/rehearsal.py --checkpoint student-cube student-cube-robust
 """
+
+from __future__ import annotations
 
 import functools
 import itertools
 import json
 import math
+import multiprocessing
 import sys
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
@@ -23,13 +26,18 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import evaluate
 import real_robot
-from evaluate import ARM, CONTROL_HZ, DATA, EPISODE_STEPS, Camera, require
+from evaluate import ARM, BASE_LINK, CONTROL_HZ, DATA, EPISODE_STEPS, Camera, Trial
+from real_robot import Student, Verdict, require
 
-WIDTH, HEIGHT = 640, 480
+WIDTH = 640
+HEIGHT = 480
 PLACEMENTS = [
     Camera(azimuth, elevation, distance=0.9, fov=42.5, aspect=WIDTH / HEIGHT)
     for azimuth, elevation in ((-45, 30), (-15, 50), (20, 25), (50, 40))
 ]
+STOCK_TABLE_POSITION = (0.35, 0, -0.625)  # which puts its top at z = 0
+OUT_OF_SIGHT = (0, 0, -100)
+PICTURE_SUFFIXES = (".png", ".jpg", ".pdf")
 STEP_COVERED = 0.5  # of each commanded step
 HAND_TICKS = CONTROL_HZ  # the hand takes a second
 
@@ -44,7 +52,7 @@ class Args:
     """control steps in a trial, which ends sooner at a lift"""
     seed: int = evaluate.REPORTING_SEED
     """which object poses; 1000 is for reported scores and 0 for tuning"""
-    workers: int = min(evaluate.CORES, 16)
+    workers: int = field(default_factory=lambda: min(evaluate.usable_cores(), 16))
     """worker processes; the result does not depend on it"""
     json: Path | None = None
     """write the result to this file"""
@@ -57,50 +65,58 @@ class StockScene(evaluate.LiftEnv):
 
     def __init__(self, task: str) -> None:
         super().__init__(task, cams=1)
-        table = self.sim.loadURDF(str(DATA / "table/table.urdf"), (0.35, 0, -0.625), useFixedBase=True)
-        self.sim.resetBasePositionAndOrientation(self.table, (0, 0, -100), (0, 0, 0, 1))
-        self.sim.changeDynamics(table, -1, lateralFriction=self.sim.getDynamicsInfo(self.table, -1)[1])
-        self.table, self.start_state = table, self.sim.saveState()
+        urdf = str(DATA / "table/table.urdf")
+        stock_table = self.sim.loadURDF(urdf, STOCK_TABLE_POSITION, useFixedBase=True)
+        _, friction, *_ = self.sim.getDynamicsInfo(self.table, BASE_LINK)
+        self.sim.changeDynamics(stock_table, BASE_LINK, lateralFriction=friction)
+        self.sim.resetBasePositionAndOrientation(self.table, OUT_OF_SIGHT, evaluate.turn_about_z(0))
+        self.table = stock_table
+        self.start_state = self.sim.saveState()
 
     def load_robot(self) -> int:
         return self.sim.loadURDF(str(DATA / "franka_panda/panda.urdf"), useFixedBase=True)
 
     def observe(self) -> evaluate.Observation:
-        return {}  # the control loop asks for the frames that it uses
+        return {}  # The control loop asks for the frames that it uses.
 
     def frame(self) -> np.ndarray:
         options = {"shadow": 1, "flags": pybullet.ER_NO_SEGMENTATION_MASK}
-        rgba = self.sim.getCameraImage(WIDTH, HEIGHT, *self.camera.matrices(), **options)[2]
+        _, _, rgba, *_ = self.sim.getCameraImage(WIDTH, HEIGHT, *self.camera.matrices(), **options)
         return np.asarray(rgba, np.uint8).reshape(HEIGHT, WIDTH, 4)[..., :3]
 
 
 class SimulatedLab:
-    """real_robot's arm, camera and clock in one. Time passes only in `sleep`, so rendering takes none."""
+    """An arm, a camera and a clock in one. Time passes only in `sleep`, so rendering takes none."""
 
     def __init__(self, scene: StockScene) -> None:
-        self.scene, self.frame = scene, scene.frame
+        self.scene = scene
+        self.frame = scene.frame
         self.readings = itertools.count()
-        self.seconds, self.ticks = 0.0, 0
+        self.seconds = 0.0
+        self.ticks = 0
         self.goal = scene.hand_pose()
-        self.opening = self.opening_goal = HAND_TICKS
+        self.opening = HAND_TICKS  # of the fingers, in ticks of their travel
+        self.opening_goal = HAND_TICKS
 
     def monotonic(self) -> float:
         return self.seconds
 
     def sleep(self, seconds: float) -> None:
         self.seconds += seconds
-        while self.ticks < math.floor(self.seconds * CONTROL_HZ + 1e-6):
+        while self.ticks < math.floor(self.seconds * CONTROL_HZ + real_robot.ROUNDING):
             self.ticks += 1
             self.opening += int(np.sign(self.opening_goal - self.opening))
-            self.scene.move(self.goal, cast(Any, self.opening / HAND_TICKS))  # a fraction opens them part way
+            part_way_open = cast(Any, self.opening / HAND_TICKS)
+            self.scene.move(self.goal, open_fingers=part_way_open)
 
     def poll(self) -> float:
         return next(self.readings)
 
     def read(self) -> real_robot.ArmState:
-        joints = np.array([state[0] for state in self.scene.sim.getJointStates(self.scene.robot, ARM)])
+        joints = np.array(evaluate.joint_positions(self.scene.sim, self.scene.robot, ARM))
+        _, tilt = real_robot.pose_and_tilt(real_robot.forward_kinematics(joints))
         busy = self.opening != self.opening_goal
-        return real_robot.ArmState(self.poll(), self.scene.hand_pose(), joints, busy)
+        return real_robot.ArmState(self.poll(), self.scene.hand_pose(), joints, busy, tilt)
 
     def home(self) -> None:
         self.scene.reset()
@@ -112,99 +128,152 @@ class SimulatedLab:
     def start(self) -> None:
         self.stop()
 
-    def move(self, pose: np.ndarray) -> bool:
+    def move(self, pose: np.ndarray) -> None:
         measured = self.scene.hand_pose()
         self.goal = measured + STEP_COVERED * (pose - measured)
-        return True
 
     def stop(self) -> None:
         self.goal = self.scene.hand_pose()
 
 
 open_scene = functools.cache(StockScene)
-open_student = functools.cache(real_robot.load_student)
+students: list[Student] = []  # in a worker process
 
 
 def set_scene(task: str, seed: int, index: int) -> StockScene:
     """Trial `index` has the object pose of that evaluation trial, and the placements take turns."""
+    trial = Trial(seed, index, view=PLACEMENTS[index % len(PLACEMENTS)])
     scene = open_scene(task)
-    scene.view = PLACEMENTS[index % len(PLACEMENTS)]
-    scene.reset(seed=evaluate.FIRST_TRIAL_SEED * (1 + seed) + index)
+    scene.view = trial.view
+    scene.reset(seed=trial.env_seed)
     return scene
 
 
-def rehearse(args: Args, checkpoint: str, index: int) -> dict[str, Any]:
-    policy = open_student(checkpoint)
+def start_worker(loaded: list[Student]) -> None:
+    """Workers are handed the weights, since a checkpoint's file may be replaced meanwhile."""
+    evaluate.become_worker()
+    students.extend(loaded)
+
+
+def rehearse(args: Args, student_number: int, index: int) -> dict[str, Any]:
+    policy = students[student_number].policy
     scene = set_scene(policy.spec.task, args.seed, index)
     lab = SimulatedLab(scene)
+    rig = real_robot.Rig(arm=lab, camera=lab, clock=lab)
     log: list[real_robot.Step] = []
     try:
-        real_robot.run_trial(policy, real_robot.Rig(lab, lab, lab), args.steps, log, until=scene.is_lifted)
+        real_robot.run_trial(policy, rig, args.steps, log, until=scene.is_lifted)
     except real_robot.Fault as fault:
         return {"index": index, "lifted": False, "steps": len(log), "stopped": str(fault)}
     return {"index": index, "lifted": scene.is_lifted(), "steps": len(log)}
 
 
-def name(placement: Camera) -> str:
+def rehearse_all(args: Args, loaded: list[Student]) -> list[list[dict[str, Any]]]:
+    """Each student's trials."""
+    count = args.trials * len(PLACEMENTS)
+    pool = ProcessPoolExecutor(
+        max_workers=min(args.workers, count),
+        mp_context=multiprocessing.get_context(evaluate.PROCESS_START),
+        initializer=start_worker,
+        initargs=(loaded,),
+    )
+    trials = []
+    try:
+        for number, student in enumerate(loaded):
+            played = pool.map(functools.partial(rehearse, args, number), range(count))
+            trials.append(list(tqdm(played, student.name, count, leave=False, disable=None)))
+    except BrokenExecutor:
+        raise ChildProcessError(evaluate.WORKER_DIED) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return trials
+
+
+def placement_name(index: int) -> str:
+    placement = PLACEMENTS[index % len(PLACEMENTS)]
     return f"azimuth {placement.azimuth}, elevation {placement.elevation}"
+
+
+def summarise(student: Student, trials: list[dict[str, Any]]) -> dict[str, Any]:
+    lifted = [trial["lifted"] for trial in trials]
+    places = len(PLACEMENTS)
+    rates = {placement_name(first): np.mean(lifted[first::places]) for first in range(places)}
+    return {
+        "sha256": student.digest,
+        "success_rate": np.mean(lifted),
+        "placements": rates,
+        "trials": trials,
+    }
 
 
 def save_picture(spec: real_robot.PolicySpec, seed: int, path: Path) -> None:
     figure = Figure(figsize=(10, 4.7), layout="constrained")
     no_ticks: dict[str, Any] = {"xticks": [], "yticks": []}
-    panels = figure.subplots(2, len(PLACEMENTS), height_ratios=(3, 4), subplot_kw=no_ticks)
-    for index, placement in enumerate(PLACEMENTS):
+    whole, shrunk = figure.subplots(2, len(PLACEMENTS), height_ratios=(3, 4), subplot_kw=no_ticks)
+    for index in range(len(PLACEMENTS)):
         frame = set_scene(spec.task, seed, index).frame()
-        panels[0, index].imshow(frame)
-        panels[0, index].set_title(name(placement), size=10)
-        panels[1, index].imshow(real_robot.policy_view(frame, spec.image_size))
-    panels[0, 0].set_ylabel("the camera's frame")
-    panels[1, 0].set_ylabel("what the policy sees")
+        whole[index].imshow(frame)
+        whole[index].set_title(placement_name(index), size=10)
+        shrunk[index].imshow(real_robot.shrink_frame(frame, spec.image_size))
+    whole[0].set_ylabel("the camera's frame")
+    shrunk[0].set_ylabel("what the policy sees")
     figure.savefig(path, dpi=100)
+    open_scene.cache_clear()  # Each worker builds a scene of its own.
+
+
+def check_flags(args: Args) -> None:
+    require(args.checkpoint, "name at least one --checkpoint")
+    limits = {
+        "trials": (0 if args.picture else 1, 10**4),
+        "steps": (1, 1000),
+        "seed": (0, 2**32),
+        "workers": (1, 256),
+    }
+    real_robot.check_limits(args, limits)
+    only_a_picture = (args.trials == 0, "with --trials 0")
+    rules: list[tuple[str, object, str]] = [
+        (name, *only_a_picture) for name in ("json", "steps", "workers")
+    ]
+    real_robot.refuse_idle_flags(args, Args(), rules)
+    require(args.trials or len(args.checkpoint) == 1, "--trials 0 takes one --checkpoint")
+    if args.picture:
+        require(args.picture.suffix in PICTURE_SUFFIXES, "--picture must end in .png, .jpg or .pdf")
+        require(args.picture != args.json, "--json and --picture name the same file")
 
 
 def main(args: Args) -> None:
-    require(args.checkpoint, "name at least one --checkpoint")
-    limits = {"trials": (0 if args.picture else 1, 10**4), "steps": (1, 1000), "seed": (0, 2**32)}
-    for flag, (low, high) in (limits | {"workers": (1, 256)}).items():
-        require(low <= getattr(args, flag) <= high, f"--{flag} must be from {low} to {high}")
-    specs = [real_robot.load_student(checkpoint).spec for checkpoint in args.checkpoint]
-    for path in filter(None, (args.json, args.picture)):
-        require(not path.is_dir(), f"{path} is a folder")
-        path.parent.mkdir(parents=True, exist_ok=True)
+    check_flags(args)
+    loaded = [real_robot.load_student(checkpoint) for checkpoint in args.checkpoint]
+    distinct = len({student.digest for student in loaded}) == len(loaded)
+    require(distinct, "--checkpoint names the same weights twice")
+    json_file = evaluate.prepare_output(args.json) if args.json else None
     if args.picture:
-        require(args.picture.suffix in (".png", ".jpg", ".pdf"), "--picture must end in .png, .jpg or .pdf")
-        save_picture(specs[0], args.seed, args.picture)
-        open_scene.cache_clear()  # a worker builds its own
-        print(args.picture)
+        picture = evaluate.prepare_output(args.picture)
+        save_picture(loaded[0].policy.spec, args.seed, picture)
+        real_robot.tell(str(picture))
     if args.trials == 0:
         return
 
-    count, places = args.trials * len(PLACEMENTS), len(PLACEMENTS)
-    results, outcomes = {}, {}
-    pool = ProcessPoolExecutor(min(args.workers, count), initializer=evaluate.become_worker)
+    results = {}
+    verdicts = []
+    for student, trials in zip(loaded, rehearse_all(args, loaded), strict=True):
+        results[student.name] = summarise(student, trials)
+        for trial in trials:
+            placement = placement_name(trial["index"])
+            verdicts.append(Verdict(student.name, student.digest, placement, trial["lifted"]))
+    if json_file:
+        flags = {"simulation": True, "seed": args.seed, "trials": args.trials, "steps": args.steps}
+        json_file.write_text(json.dumps(flags | {"checkpoints": results}, indent=1) + "\n")
+    real_robot.tell(f"Lifts in simulation, not on a real arm, in {args.trials} trials a placement")
+    real_robot.tell(real_robot.success_table(verdicts))
+
+
+def run() -> None:
     try:
-        for checkpoint in args.checkpoint:
-            played = pool.map(functools.partial(rehearse, args, checkpoint), range(count))
-            trials = list(tqdm(played, checkpoint, count, leave=False, disable=None))
-            lifted = [trial["lifted"] for trial in trials]
-            outcomes[checkpoint] = {name(camera): lifted[i::places] for i, camera in enumerate(PLACEMENTS)}
-            rates = {placement: float(np.mean(lifts)) for placement, lifts in outcomes[checkpoint].items()}
-            overall = float(np.mean(lifted))
-            results[checkpoint] = {"success_rate": overall, "placements": rates, "trials": trials}
-    finally:
-        pool.shutdown(cancel_futures=True)
-    print(f"Rehearsal in simulation, not on a real arm: lifts in {args.trials} trials at each placement")
-    print(real_robot.success_table(outcomes))
-    if args.json:
-        settings = {"simulation": True, "seed": args.seed, "trials": args.trials, "steps": args.steps}
-        args.json.write_text(json.dumps(settings | {"checkpoints": results}, indent=1) + "\n")
+        main(tyro.cli(Args, description=__doc__.splitlines()[0]))
+    except evaluate.InputError as error:  # Each script has a class of its own.
+        raise real_robot.InputError(error) from None
 
 
 if __name__ == "__main__":
-    try:
-        main(tyro.cli(Args, description=__doc__.splitlines()[0]))
-    except (evaluate.InputError, real_robot.InputError, OSError, BrokenExecutor) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    real_robot.run_script(run)

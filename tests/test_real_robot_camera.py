@@ -1,5 +1,6 @@
 """pyrealsense2 itself, replaying a clip that its software device records."""
 
+import math
 import time
 from types import SimpleNamespace
 from unittest import mock
@@ -25,7 +26,13 @@ def clip(tmp_path_factory):
     lens.width, lens.height, lens.fx, lens.fy, lens.ppx, lens.ppy = 640, 480, 617, 617, 320, 240
     lens.model, lens.coeffs = rs.distortion.none, [0] * 5
     stream.type, stream.index, stream.uid, stream.intrinsics = rs.stream.color, 0, 0, lens
-    stream.width, stream.height, stream.fps, stream.bpp, stream.fmt = 640, 480, 30, 3, rs.format.rgb8
+    stream.width, stream.height, stream.fps, stream.bpp, stream.fmt = (
+        640,
+        480,
+        30,
+        3,
+        rs.format.rgb8,
+    )
     device = rs.software_device()
     sensor = device.add_sensor("Color")
     profile = sensor.add_video_stream(stream).as_video_stream_profile()
@@ -61,24 +68,26 @@ def no_dropped_frames(monkeypatch):
 
 def test_a_dry_run_on_a_recording_sees_a_red_round_disc(clip, monkeypatch, tmp_path, capsys):
     clock = lab.Clock(real=True)
-    monkeypatch.setattr(real_robot, "PolymetisArm", lambda *_: lab.Arm(clock))
+    monkeypatch.setattr(real_robot, "connect_arm", lambda _: lab.Arm(clock))
     operator(monkeypatch)
     student = str(save_policy(tmp_path / "student.pt"))
-    real_robot.main(real_robot.Args(student, host="fake", steps=2, recording=clip, run_dir=tmp_path), clock)
+    real_robot.main(
+        real_robot.Args(student, host="fake", steps=2, recording=clip, run_dir=tmp_path), clock
+    )
 
     images = np.load(tmp_path / "trial-001.npz")["image"]
     assert len(images) == 2 and "warning" not in capsys.readouterr().err
     lab.assert_red_and_round(images[0])
 
 
-def test_the_end_of_the_stream_stops_the_arm(clip, monkeypatch, capsys):
-    monkeypatch.setattr(RealSense, "TRAINED_FOV", (60, 70))
+def test_the_end_of_the_stream_stops_the_arm(clip):
     camera, clock, log = RealSense(None, clip), lab.Clock(real=True), []
-    assert "spans 42.5 degrees" in capsys.readouterr().err
     assert camera.number >= 29, "the exposure has settled"
     arm = lab.Arm(clock)
     with pytest.raises(Fault, match="no new camera frame"):
-        real_robot.run_trial(scripted([0, 0, 0, 0, OPEN]), real_robot.Rig(arm, camera, clock), 100, log)
+        real_robot.run_trial(
+            scripted([0, 0, 0, 0, OPEN]), real_robot.Rig(arm, camera, clock), 100, log
+        )
     camera.close()
     assert 1 <= len(log) <= 15 and arm.calls[-2:] == ["move", "stop"]
 
@@ -90,7 +99,9 @@ def test_a_file_that_is_no_recording(tmp_path):
 
 
 def plug_in(monkeypatch, *serials):
-    devices = [SimpleNamespace(get_info={rs.camera_info.serial_number: serial}.get) for serial in serials]
+    devices = [
+        SimpleNamespace(get_info={rs.camera_info.serial_number: serial}.get) for serial in serials
+    ]
     monkeypatch.setattr(rs, "context", lambda: SimpleNamespace(query_devices=lambda: devices))
 
 
@@ -108,18 +119,52 @@ def test_no_camera_or_several(monkeypatch, plugged_in, serial, message):
         RealSense(serial, None)
 
 
-def test_a_live_camera_keeps_its_frame_rate_and_is_released_if_it_sends_nothing(monkeypatch):
+def live_camera(monkeypatch, fov=42.5, supported=(False, True)):
+    """The mocked pipeline, configuration and sensors of camera 22, which films a red disc."""
     plug_in(monkeypatch, "11", "22")
     pipeline, config = mock.create_autospec(rs.pipeline)(), mock.create_autospec(rs.config)()
+    sensors = [mock.Mock(spec=rs.sensor, **{"supports.return_value": yes}) for yes in supported]
     profile = pipeline.start.return_value
-    profile.get_device.return_value = device = mock.Mock(spec=rs.device)
-    profile.get_stream().as_video_stream_profile().get_intrinsics.return_value = mock.Mock(height=480, fy=617)
-    pipeline.wait_for_frames.side_effect = RuntimeError("Frame didn't arrive within 5000")
+    profile.get_device.return_value = mock.Mock(
+        spec=rs.device, **{"query_sensors.return_value": sensors}
+    )
+    lens = mock.Mock(height=480, fy=240 / math.tan(math.radians(fov / 2)))
+    profile.get_stream().as_video_stream_profile().get_intrinsics.return_value = lens
+    pipeline.wait_for_frames().get_color_frame().get_data.return_value = lab.red_disc()
     monkeypatch.setattr(rs, "pipeline", lambda: pipeline)
     monkeypatch.setattr(rs, "config", lambda: config)
+    return pipeline, config, sensors
 
+
+def test_a_live_camera_keeps_its_frame_rate_and_is_released_if_it_sends_nothing(monkeypatch):
+    pipeline, config, (depth, colour) = live_camera(monkeypatch)
+    pipeline.wait_for_frames.side_effect = RuntimeError("Frame didn't arrive within 5000")
     with pytest.raises(Fault, match="didn't arrive"):
         RealSense("22", None)
     config.enable_device.assert_called_once_with("22")
-    device.first_color_sensor().set_option.assert_called_once_with(rs.option.auto_exposure_priority, 0)
+    colour.set_option.assert_called_once_with(rs.option.auto_exposure_priority, 0)
+    depth.set_option.assert_not_called()
+    pipeline.stop.assert_called_once()
+
+
+def test_a_camera_without_exposure_priority_starts(monkeypatch):
+    _, _, (sensor,) = live_camera(monkeypatch, supported=[False])
+    sensor.set_option.side_effect = RuntimeError("object doesn't support option")
+    lab.assert_red_and_round(real_robot.shrink_frame(RealSense("22", None).frame(), 84))
+
+
+def test_a_wide_camera_is_cropped_to_a_trained_field_of_view(monkeypatch):
+    live_camera(monkeypatch, fov=65)
+    frame = RealSense("22", None).frame()
+    height, width, _ = frame.shape
+    fov = 2 * math.degrees(math.atan(height / 480 * math.tan(math.radians(65 / 2))))
+    assert height == width and fov == pytest.approx(47.5, abs=0.2)
+    rows, columns = np.nonzero(frame[..., 0] == 255)
+    assert (rows.mean(), columns.mean()) == pytest.approx((height / 2, width / 2), abs=1)
+
+
+def test_a_narrow_camera_is_refused_and_released(monkeypatch):
+    pipeline, _, _ = live_camera(monkeypatch, fov=35)
+    with pytest.raises(InputError, match=r"spans 35\.0 degrees.*trained for 40 to 55"):
+        RealSense("22", None)
     pipeline.stop.assert_called_once()

@@ -9,7 +9,7 @@ from fakes import lab
 from fakes.lab import CLOSE, OPEN, START_POSE, patient_process, scripted  # noqa: F401
 
 import real_robot
-from real_robot import FLANGE, TCP, WORKSPACE_HIGH, WORKSPACE_LOW, Fault
+from real_robot import WORKSPACE_HIGH, WORKSPACE_LOW, Fault
 
 FORWARD = [1, 0, 0, 0, OPEN]
 
@@ -53,10 +53,12 @@ def test_actions_are_clipped_and_a_blocked_arm_builds_up_no_error(rig):
 def test_targets_stay_in_the_workspace(rig, sign, corner):
     run(rig, [sign] * 4 + [OPEN], steps=40)
     assert (np.array(rig.arm.targets) * sign <= corner * sign).all()
-    assert rig.arm.targets[-1] == pytest.approx(corner)
+    assert rig.arm.targets[-1] == pytest.approx(corner, abs=1e-6)
 
 
-@pytest.mark.parametrize("offset", [(0.21, 0, 0, 0), (0, -0.26, 0, 0), (0, 0, 0.27, 0), (0, 0, 0, 2)])
+@pytest.mark.parametrize(
+    "offset", [(0.21, 0, 0, 0), (0, -0.26, 0, 0), (0, 0, 0.27, 0), (0, 0, 0, 2)]
+)
 def test_it_refuses_to_start_outside_the_workspace(rig, offset):
     rig.arm.pose = START_POSE + offset
     with pytest.raises(Fault, match="outside the workspace"):
@@ -77,7 +79,19 @@ def test_an_arm_pushed_out_of_the_workspace_is_not_pulled_back(rig):
 
 def test_the_arm_holds_and_the_policy_waits_while_the_hand_moves(rig):
     log = run(rig, FORWARD, [0, 0, 1, 0, CLOSE], [0, 0, 1, 0, 0], FORWARD, steps=5)
-    calls = ["start", "move", "move", "grasp", "move", "move", "move", "open", "move", "move", "stop"]
+    calls = [
+        "start",
+        "move",
+        "move",
+        "grasp",
+        "move",
+        "move",
+        "move",
+        "open",
+        "move",
+        "move",
+        "stop",
+    ]
     assert rig.arm.calls == calls, "one command for each change, and 0 closes"
     assert rig.arm.targets[1] == pytest.approx(log[1].pose), "held where it was"
     assert rig.arm.times[2] - rig.arm.times[1] >= 1
@@ -112,7 +126,9 @@ def test_an_action_that_comes_too_late_is_not_sent(rig):
     assert rig.arm.calls == ["start", "move", "stop"]
 
 
-@pytest.mark.parametrize("action", [[math.nan, 0, 0, 0, 1], [0, 0, math.inf, 0, 1], [0, 0, 0, 0, math.nan]])
+@pytest.mark.parametrize(
+    "action", [[math.nan, 0, 0, 0, 1], [0, 0, math.inf, 0, 1], [0, 0, 0, 0, math.nan]]
+)
 def test_a_non_finite_action(rig, action):
     with pytest.raises(Fault, match="action is not finite"):
         run(rig, FORWARD, action)
@@ -140,20 +156,14 @@ def test_a_reflex_while_the_hand_moves(rig):
     assert rig.arm.calls == ["start", "move", "grasp", "stop"]
 
 
-def test_only_three_ik_failures_in_a_row_stop_it(rig):
-    fails, works = (then(lambda ok=ok: setattr(rig.arm, "reachable", ok)) for ok in (False, True))
-    with pytest.raises(Fault, match="3 times in a row"):
-        run(rig, fails, fails, works, fails, fails, fails, works)
-    assert rig.arm.calls == ["start", *["move"] * 6, "stop"]
-
-
 def test_homing_that_ends_short_or_never_ends(rig):
-    rig.arm.homes, rig.arm.joints = False, np.zeros(7)
+    rig.arm.homes, rig.arm.joints = False, real_robot.START_JOINTS + 0.2
     with pytest.raises(Fault, match="short of the start pose"):
         rig.home()
     rig.arm.delay = math.inf
-    with pytest.raises(Fault, match="did not finish in 30 s"):
+    with pytest.raises(Fault, match="did not finish in 120 s"):
         rig.home()
+    assert rig.arm.calls == ["home", "stop", "home", "stop"]
 
 
 def test_a_stop_that_fails_does_not_hide_the_cause(rig, capsys):
@@ -172,29 +182,49 @@ def test_a_shutdown_step_that_hangs_is_left_behind(monkeypatch, capsys):
 
 
 def test_a_red_disc_stays_red_and_round():
-    lab.assert_red_and_round(real_robot.policy_view(lab.red_disc(), 84))
+    lab.assert_red_and_round(real_robot.shrink_frame(lab.red_disc(), 84))
 
 
 def test_frames_are_averaged_not_sampled():
     stripes = np.zeros((480, 640, 3), np.uint8)
     stripes[:, ::2] = 200
-    assert real_robot.policy_view(stripes, 84) == pytest.approx(np.full((84, 84, 3), 100), abs=21)
+    assert real_robot.shrink_frame(stripes, 84) == pytest.approx(np.full((84, 84, 3), 100), abs=21)
 
 
-def test_the_flange_and_the_tcp_agree_on_a_known_pose():
-    fingertips = pytest.approx([0.5295, 0, 0.2793 - 0.0016, 0], abs=2e-4)
-    assert real_robot.fingertip_pose((0.5295, 0, 0.2793), (1, 0, 0, 0), TCP) == fingertips
-    assert real_robot.fingertip_pose((0.5295, 0, 0.3827), (0.9239, -0.3827, 0, 0), FLANGE) == fingertips
+def test_a_tilted_hand_neither_starts_nor_goes_on(rig):
+    with pytest.raises(Fault, match="the hand has tilted by 17 degrees"):
+        real_robot.run_trial(
+            scripted(FORWARD), rig, 10, [], until=lambda: setattr(rig.arm, "tilt", 0.3)
+        )
+    with pytest.raises(Fault, match="tilted by 17 degrees; guide them"):
+        run(rig, FORWARD)
+    assert rig.arm.calls == ["start", "move", "stop", "stop"]
 
 
-@pytest.mark.parametrize("frame", [FLANGE, TCP])
-@pytest.mark.parametrize("yaw", [-1.9, 0.3, 1.9])
-def test_a_target_reads_back_as_itself(frame, yaw):
-    pose = np.array([0.4, -0.1, 0.012, yaw])
-    position, quaternion = real_robot.pointing_down(pose, frame)
-    for sign in (1, -1):
-        assert real_robot.fingertip_pose(position, sign * np.array(quaternion), frame) == pytest.approx(pose)
+@pytest.mark.parametrize(
+    ("table", "tilt", "floor"), [(0, 0, 12), (3, 0, 15), (-3, 0, 12), (0, 0.1, 17)]
+)
+def test_the_floor_rises_with_the_table_and_with_a_tilt(rig, table, tilt, floor):
+    rig.table_height, rig.arm.tilt = table / 1000, tilt
+    run(rig, [0, 0, -1, 0, OPEN], steps=20)
+    assert 1000 * min(z for _, _, z, _ in rig.arm.targets) == pytest.approx(floor, abs=0.1)
 
 
-def test_the_tcp_keeps_under_the_ceiling_too():
-    assert real_robot.pointing_down(WORKSPACE_HIGH, TCP)[0][2] == pytest.approx(0.35)
+@pytest.mark.parametrize(
+    ("start", "action"),
+    [((0.5, 0.15, 0.2, -1.2), [0, 0, 0, -1, OPEN]), ((0.4, 0, 0.1, 0), [-1, 0, 0, 0, OPEN])],
+    ids=["joint 7", "joint 4"],
+)
+def test_targets_stop_short_of_polymetis_joint_limits(rig, start, action):
+    rig.arm.pose = np.array(start)
+    run(rig, action, steps=20)
+    joints = np.array([real_robot.inverse_kinematics(*target) for target in rig.arm.targets])
+    nearest = min(2.80 - joints[:, 6].max(), joints[:, 3].min() + 2.97)
+    assert 0.05 < nearest < 0.21
+
+
+def test_homing_that_would_sweep_the_fingers_through_the_table_is_refused(rig):
+    rig.arm.joints = np.array([0, 1.4, -0.8, -1.8, -0.7, 1.7, 0.8])  # 2 cm up, with the elbow aside
+    with pytest.raises(Fault, match="would hit the table"):
+        rig.home()
+    assert rig.arm.calls == []

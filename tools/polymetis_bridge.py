@@ -1,8 +1,8 @@
-"""Serve real_robot.py from inside the Polymetis environment, which is why this file keeps to Python 3.8.
+"""Serve real_robot.py from inside the Polymetis environment, which is tied to Python 3.8.
 
-real_robot.py starts it. Each line of input is `[number, request, arguments]` in JSON, and the answer is
-`[number, result, error]`. No port is opened. Poses are the flange's, with quaternions as x, y, z, w; frames
-and limits are real_robot.py's business. At the end of its input, the bridge stops the arm and exits.
+real_robot.py starts it. Each line of input is `[number, request, arguments]` in JSON, and the
+answer is `[number, result, error]`. No port is opened. The bridge only passes joint angles on:
+limits are real_robot.py's business. At the end of its input, it stops the arm and exits.
 """
 
 from __future__ import annotations
@@ -17,8 +17,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-HAND_SPEED, HAND_FORCE = 0.1, 20.0  # m/s and N
-HOME_SPEED, MIN_HOME_SECONDS = 0.4, 2.0  # rad/s, on average, of the joint that has farthest to go
+POLL_SECONDS = 0.01
+HAND_START_SECONDS = 1.5
+HAND_MOVE_SECONDS = 5.0
+HAND_SETTLE_SECONDS = 0.5
+OPEN_TOLERANCE = 0.01  # metres short of the full width that still count as open
+STDOUT = 1
+STDERR = 2
 
 
 class Refusal(Exception):
@@ -30,7 +35,7 @@ def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     while not condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.01)
+        time.sleep(POLL_SECONDS)
     return True
 
 
@@ -57,101 +62,110 @@ class Job(threading.Thread):
 
 
 class Bridge:
-    REQUESTS = ("connect", "state", "home", "start", "target", "gripper", "stop")
+    REQUESTS = ("connect", "state", "start", "setpoint", "gripper", "stop")
 
     def __init__(self) -> None:
-        self.homing: Job | None = None
         self.gripping: Job | None = None
-        self.commanding = False  # a controller that somebody else started is not ours to end
+        self.commanding = False  # A controller that somebody else started is not ours to end.
 
-    def connect(self, host: str) -> None:
+    def connect(self, host: str) -> float:
+        """Return the width to which the hand opens."""
         try:
             import grpc
             import polymetis
             import torch
-        except (ImportError, KeyError) as error:  # KeyError: it reads CONDA_PREFIX
+        except (ImportError, KeyError) as error:  # Polymetis reads CONDA_PREFIX as it is imported.
             advice = "--bridge-python must start Python with the Polymetis environment activated"
             raise Refusal(f"cannot import it in {sys.executable} ({error!r}); {advice}") from error
+        self.torch = torch
         self.RpcError = grpc.RpcError
-        self.tensor = lambda values: torch.tensor(values, dtype=torch.float32)
+
         try:
-            self.robot = polymetis.RobotInterface(ip_address=host)  # a positional address would be ignored
+            # Given by position, the address would be taken for another argument.
+            self.robot = polymetis.RobotInterface(ip_address=host)
         except grpc.RpcError as error:
             advice = "--host is the control PC, where launch_robot.py must be running"
             raise Refusal(f"no arm server answers at {host}; {advice}") from error
-        if self.robot.metadata.ee_link_name != "panda_link8":
-            raise Refusal(f"the arm ends in {self.robot.metadata.ee_link_name}; use a stock Panda model")
-        self.hand = polymetis.GripperInterface(ip_address=host)  # it only warns if nothing answers
+        last_link = self.robot.metadata.ee_link_name
+        if last_link != "panda_link8":
+            raise Refusal(f"the arm ends in {last_link}; use a stock Panda model")
+
+        self.hand = polymetis.GripperInterface(ip_address=host)  # It only warns if nothing answers.
         if not hasattr(self.hand, "metadata") or not self.hand.get_state().timestamp.seconds:
-            raise Refusal(f"no hand answers at {host}; run `launch_gripper.py gripper=franka_hand` there")
+            advice = "run `launch_gripper.py gripper=franka_hand` there"
+            raise Refusal(f"no hand answers at {host}; {advice}")
+        self.open_width = self.hand.metadata.max_width
+        return self.open_width
 
     def state(self) -> dict[str, Any]:
-        busy = [job.is_busy() for job in (self.homing, self.gripping) if job]
+        hand_busy = self.hand_is_busy()
         state = self.robot.get_robot_state()
-        position, quaternion = self.robot.get_ee_pose()
         return {
             "stamp": state.timestamp.seconds + 1e-9 * state.timestamp.nanos,
             "joints": list(state.joint_positions),
-            "position": position.tolist(),
-            "quaternion": quaternion.tolist(),
-            "busy": any(busy),
+            "hand_busy": hand_busy,
         }
 
-    def home(self, joints: list[float]) -> None:
-        goal = self.tensor(joints)
-        farthest = float((goal - self.robot.get_joint_positions()).abs().max())
-        seconds = max(MIN_HOME_SECONDS, farthest / HOME_SPEED)
+    def start(self) -> list[float]:
+        """Start a controller that holds the joints where they are, and return their angles."""
         self.commanding = True
-        self.homing = Job(lambda: self.robot.move_to_joint_positions(goal, time_to_go=seconds))
+        self.robot.start_joint_impedance()
+        return list(self.robot.get_robot_state().joint_positions)
 
-    def start(self) -> None:
-        self.commanding = True
-        self.robot.start_cartesian_impedance()
-
-    def target(self, position: list[float], quaternion: list[float]) -> bool:
-        """False if IK failed, in which case the arm keeps its old target."""
+    def setpoint(self, joints: list[float]) -> None:
+        angles = self.torch.tensor(joints, dtype=self.torch.float32)
         try:
-            pose = {"position": self.tensor(position), "orientation": self.tensor(quaternion)}
-            return bool(self.robot.update_desired_ee_pose(**pose) >= 0)
+            self.robot.update_desired_joint_positions(angles)
         except self.RpcError as error:
-            raise Refusal("the controller has ended, after a reflex, a user stop or a lost link") from error
+            causes = "a reflex, a user stop or a lost link"
+            raise Refusal(f"the controller has ended, after {causes}") from error
 
-    def gripper(self, close: bool) -> None:
-        if self.gripping and self.gripping.is_busy():  # the server would queue it, or overwrite the first
+    def gripper(self, close: bool, speed: float, force: float) -> None:
+        if self.hand_is_busy():  # The server would queue the command, or overwrite a waiting one.
             raise Refusal("the hand is still busy with its last command")
-        self.gripping = Job(lambda: self.work_hand(close))
+        work = self.close_hand if close else self.open_hand
+        self.gripping = Job(lambda: work(speed, force))
 
-    def work_hand(self, close: bool) -> None:
-        open_width = self.hand.metadata.max_width
-        if close:  # a `goto` that meets an object hangs for minutes
-            self.hand.grasp(speed=HAND_SPEED, force=HAND_FORCE, blocking=True)
-        else:
-            self.hand.goto(width=open_width, speed=HAND_SPEED, force=HAND_FORCE, blocking=True)
-        # Those calls return once the server has stored the command, before the fingers start.
-        started = wait_until(lambda: self.hand.get_state().is_moving, 1.5)
-        if not wait_until(lambda: not self.hand.get_state().is_moving, 5.0):
-            raise Refusal("the hand is stuck")
-        if close and not started:
+    def hand_is_busy(self) -> bool:
+        return self.gripping is not None and self.gripping.is_busy()
+
+    def close_hand(self, speed: float, force: float) -> None:
+        """Grasp, because a `goto` that meets an object hangs for minutes."""
+        self.hand.grasp(speed=speed, force=force, blocking=True)
+        if not self.wait_for_fingers():
             raise Refusal("the hand did not close; check that its server is still running")
-        if not close and not wait_until(lambda: self.hand.get_state().width > open_width - 0.01, 0.5):
-            raise Refusal("the hand did not open; check that it is free, and its server still running")
+
+    def open_hand(self, speed: float, force: float) -> None:
+        self.hand.goto(width=self.open_width, speed=speed, force=force, blocking=True)
+        self.wait_for_fingers()
+        nearly_open = self.open_width - OPEN_TOLERANCE
+        if not wait_until(lambda: self.hand.get_state().width > nearly_open, HAND_SETTLE_SECONDS):
+            raise Refusal("the hand did not open; check that it is free, and its server running")
+
+    def wait_for_fingers(self) -> bool:
+        """Return whether they moved. Even a blocking command returns before they start."""
+        moved = wait_until(lambda: self.hand.get_state().is_moving, HAND_START_SECONDS)
+        if not wait_until(lambda: not self.hand.get_state().is_moving, HAND_MOVE_SECONDS):
+            raise Refusal("the hand is stuck")
+        return moved
 
     def stop(self) -> None:
         """End our controller, which leaves the arm holding its joints. The hand stays as it is."""
         while self.commanding:
-            homing = self.homing and self.homing.is_alive()  # it may not have sent its controller yet
-            with suppress(self.RpcError):  # raised if none runs
+            with suppress(self.RpcError):  # Polymetis raises it if no controller runs.
                 self.robot.terminate_current_policy(return_log=False)
-            self.commanding = bool(homing) or self.robot.is_running_policy()
-            time.sleep(0.01)
+            self.commanding = self.robot.is_running_policy()
+            time.sleep(POLL_SECONDS)
 
 
 def answer(bridge: Bridge, line: str) -> str:
     number, request, arguments = json.loads(line)
     try:
         if request not in bridge.REQUESTS:
-            raise Refusal(f"the bridge has no request `{request}`; it must match real_robot.py's version")
-        return json.dumps([number, getattr(bridge, request)(**arguments), None])
+            advice = "it must match real_robot.py's version"
+            raise Refusal(f"the bridge has no request `{request}`; {advice}")
+        result = getattr(bridge, request)(**arguments)
+        return json.dumps([number, result, None])
     except Refusal as error:
         return json.dumps([number, None, str(error)])
     except Exception as error:
@@ -160,9 +174,9 @@ def answer(bridge: Bridge, line: str) -> str:
 
 
 def main() -> None:
-    replies = os.dup(1)
-    os.dup2(2, 1)  # Polymetis prints, from C++ too
-    os.write(replies, b"\n")  # end any line that the environment's activation began
+    replies = os.dup(STDOUT)
+    os.dup2(STDERR, STDOUT)  # Polymetis prints, from C++ too, and that must not pass for an answer.
+    os.write(replies, b"\n")  # This ends any line that the environment's activation began.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit(1))
     bridge = Bridge()

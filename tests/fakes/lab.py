@@ -1,6 +1,5 @@
 """A clock, an arm, a camera, a policy and an operator for real_robot.py, with faults to switch on."""
 
-import signal
 import time
 from types import SimpleNamespace
 
@@ -13,6 +12,9 @@ import real_robot
 
 START_POSE = np.array([0.5, 0, 0.22, 0])
 OPEN, CLOSE = 1.0, -1.0
+DEFAULT_SHARES = real_robot.Rates(
+    real_robot.Args.speed, real_robot.Args.acceleration, real_robot.Args.jerk
+)
 
 
 class Clock:
@@ -37,13 +39,18 @@ class Arm:
         self.clock, self.calls, self.targets, self.times = clock, [], [], []
         self.pose, self.joints = START_POSE.copy(), real_robot.START_JOINTS.copy()
         self.gain, self.delay, self.busy_until, self.stamp = 0.5, 1.0, 0.0, 0
-        self.frozen, self.reachable, self.homes, self.error = False, True, True, None
+        self.frozen, self.homes, self.error, self.tilt = False, True, None, 0.0
+
+    def rest_on_table(self, height=0.0):
+        self.pose = np.array([0.5, 0, height + 0.0072, 0])
+        self.joints = np.array(real_robot.inverse_kinematics(*self.pose))
 
     def read(self):
         if self.error:
             raise self.error
         self.stamp += not self.frozen
-        return real_robot.ArmState(self.stamp, self.pose, self.joints, self.clock.seconds < self.busy_until)
+        busy = self.clock.seconds < self.busy_until
+        return real_robot.ArmState(self.stamp, self.pose, self.joints, busy, self.tilt)
 
     def home(self):
         self.calls.append("home")
@@ -62,8 +69,7 @@ class Arm:
         self.calls.append("move")
         self.targets.append(pose)
         self.times.append(self.clock.seconds)
-        self.pose = self.pose + self.reachable * self.gain * (pose - self.pose)
-        return self.reachable
+        self.pose = self.pose + self.gain * (pose - self.pose)
 
     def stop(self):
         self.calls.append("stop")
@@ -136,13 +142,11 @@ def operator(monkeypatch, verdicts=(), calls=None):
 
 @pytest.fixture(autouse=True)
 def patient_process(monkeypatch):
-    """Lengthen the deadlines that run on wall time, and undo what `main` does to its process."""
+    """Lengthen the deadlines that run on wall time, and undo `main`'s limit on threads."""
     monkeypatch.setattr(real_robot, "SHUTDOWN_SECONDS", 60.0)
-    monkeypatch.setattr(real_robot.PolymetisArm, "REPLY_SECONDS", 30.0)
+    monkeypatch.setattr(real_robot.Bridge, "REPLY_SECONDS", 30.0)
+    monkeypatch.setattr(real_robot, "BRAKE_SECONDS", 30.0)
     plt.switch_backend("agg")
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
