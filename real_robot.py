@@ -1541,6 +1541,7 @@ SCENE_VERSION = 1  # checkpoints record it; raise it when what a policy sees or 
 CONTROL_HZ = 10
 EPISODE_STEPS = 100
 ACTION_SIZE = 5  # dx, dy, dz and dyaw in [-1, 1], then the gripper
+ARM_ACTIONS = 4
 GRIPPER = 4  # its place in an action; it opens above 0
 ACTION_SCALE = np.array([0.03, 0.03, 0.03, 0.2])
 WORKSPACE_LOW = np.array([0.3, -0.25, 0.012, -1.9])
@@ -1565,11 +1566,11 @@ CAMERA_RANGES = {
 
 def next_pose(pose: np.ndarray, action: np.ndarray) -> np.ndarray:
     """Where an action sends the fingertips from their measured pose."""
-    step = ACTION_SCALE * np.clip(action[:GRIPPER], -1, 1)
+    step = ACTION_SCALE * np.clip(action[:ARM_ACTIONS], -1, 1)
     return np.clip(pose + step, WORKSPACE_LOW, WORKSPACE_HIGH)
 
 
-# <<< task 2093748f
+# <<< task bfc503f1
 
 # >>> kinematics (owner: evaluate.py)
 # ---- Kinematics ----------------------------------------------------------------------------------
@@ -1875,14 +1876,7 @@ class Checkpoint:
         policy = network(spec, saved["reference_frame"]).eval().requires_grad_(False)
         check_fit(policy, saved["weights"], self.source)
         policy.load_state_dict(saved["weights"])
-        if saved["format_version"] == 1:
-            unchanged = matches_version_1(network)
-        else:
-            unchanged = is_close(reference_output(policy), saved["reference_output"])
-        require(
-            unchanged,
-            f"this code's network no longer gives the stored action for {self}; {OTHER_NETWORK}",
-        )
+        check_behaviour(policy, saved, self.source)
         return policy
 
     def unpack(self) -> tuple[PolicySpec, dict[str, Any]]:
@@ -1925,6 +1919,16 @@ def check_fit(network: nn.Module, weights: dict[str, Tensor], source: str) -> No
     require(not misfits, f"{difference}; {OTHER_NETWORK}")
 
 
+def check_behaviour(policy: Policy, saved: dict[str, Any], source: str) -> None:
+    """Weights can fit a network that has changed, such as by a layer that has none."""
+    if saved["format_version"] == 1:
+        unchanged = matches_version_1(type(policy))
+    else:
+        unchanged = is_close(reference_output(policy), saved["reference_output"])
+    change = f"this code's network no longer gives the stored action for {source}"
+    require(unchanged, f"{change}; {OTHER_NETWORK}")
+
+
 @torch.no_grad()
 def reference_output(policy: Policy) -> Tensor:
     """The action and the features for a policy's reference frame, with the joints at zero."""
@@ -1954,7 +1958,7 @@ def is_close(ours: Tensor, stored: Tensor) -> bool:
     return ours.shape == stored.shape and torch.allclose(ours, stored, atol=OUTPUT_TOLERANCE)
 
 
-# <<< checkpoints 4511e699
+# <<< checkpoints 6a17ddc9
 
 # >>> errors (owner: evaluate.py)
 # ---- Errors and printing -------------------------------------------------------------------------
