@@ -1,46 +1,62 @@
-"""Turn a grid of flags into checked runs, each with a folder that its flags alone decide."""
+"""Turn a grid of flags into checked runs, each with a folder that its flags and inputs decide."""
 
-import contextlib
-import hashlib
-import io
-import itertools
 import json
-import re
+import os
 import shlex
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import distill_student
-import teacher_sac
-from teacher_sac import SCENE_VERSION, InputError, require
+from measure import digest
+from sweep_flags import Grid, Point, is_known, points, spell
+from sweep_inputs import Input, Script, buffer_digest, read_script
 
-TRAINERS: dict[str, Any] = {"teacher": teacher_sac, "student": distill_student}
-INPUT_ERRORS = (InputError, distill_student.InputError)  # each script has its own class
+from distill_student import DEFAULT_TEACHER_CAMS
+from evaluate import InputError, require, user_path
+
 STEPS_PER_SECOND = {"teacher": 130, "student": 88}  # on 2 cores, with default flags
+ENVS_PER_CORE = 4
 TWO_CORES = {"threads": "1", "num-envs": "4"}  # left to itself, a trainer takes the whole machine
 TEACHERS = "teachers."  # the prefix of the flags that go to the students' teachers
-# Flags that are hashed only when they are not at these values, so that the folders of earlier sweeps keep their names.
-NEWER_FLAGS = {"margin_weight": 0, "wobble": 0, "carry_share": 1}
+LOGGING_FLAGS = ("tensorboard", "track")  # they change nothing that a run learns
 
-Grid = dict[str, list[str]]  # {"seed": ["1", "2"]}
-Point = dict[str, str]  # {"seed": "1"}
 Curve = list[tuple[float, float]]  # (step, success rate) at each evaluation
 
 
 @dataclass
 class Job:
-    role: str
+    """One run of a trainer."""
+
+    script: Script
     point: Point
-    args: Any  # the trainer's own Args, defaults included
-    folder: Path
-    teacher: "Job | None" = None  # must finish first
-    name: str = ""  # shown in place of the flags that set it apart
+    args: Any  # the script's own Args, defaults included
+    inputs: dict[str, Input]  # by the flag that names each
+    out: Path
+    teacher: "Job | None" = None  # it must finish first
+    label: str = ""  # what sets it apart from the other runs, seeds aside
+    duplicates: list[str] = field(default_factory=list)  # labels that spell this same run
+
+    def __post_init__(self) -> None:
+        # All that shapes the run except its seed. A file counts by its content, not by its path.
+        identity = {name.replace("_", "-"): value for name, value in vars(self.args).items()}
+        identity |= {name: file.digest for name, file in self.inputs.items()}
+        identity |= dict.fromkeys(["seed", "teacher-cams", *LOGGING_FLAGS])
+        if self.teacher:
+            identity["teacher"] = self.teacher.recipe
+        code = [self.script.source.digest, buffer_digest()]
+        self.recipe: str = digest(
+            json.dumps([code, identity], sort_keys=True, default=str).encode()
+        )
+        self.folder = self.out / f"{self.role}-{self.args.task}-seed{self.args.seed}-{self.recipe}"
+
+    @property
+    def role(self) -> str:
+        return self.script.role
 
     @property
     def finished(self) -> bool:
@@ -56,120 +72,247 @@ class Job:
 
     @property
     def cores(self) -> int:
-        return self.args.threads + (self.args.num_envs + 3) // 4  # four simulators keep a core busy
+        simulators = (self.args.num_envs + ENVS_PER_CORE - 1) // ENVS_PER_CORE
+        return self.args.threads + simulators
 
     @property
     def gigabytes(self) -> float:
-        pixels = self.args.cams * 84**2 if self.role == "teacher" else self.args.image_size**2
-        return self.args.buffer_size * pixels * 3 / 1e9 + 1 + 0.05 * self.args.num_envs
+        with self.script.reporting_errors():
+            return self.script.module.gigabytes_needed(self.args)
 
     @property
     def seconds_left(self) -> float:
-        steps_done = max((row["step"] for row in self.metrics()), default=0)
-        steps_left = 0 if self.finished else max(self.args.total_timesteps - steps_done, 0)
-        return steps_left / STEPS_PER_SECOND[self.role]
-
-    def metrics(self) -> Iterator[dict[str, float]]:
-        with contextlib.suppress(FileNotFoundError, json.JSONDecodeError):  # a kill can cut the last row
-            yield from map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
+        if self.finished:
+            return 0
+        steps_done = max((row["step"] for row in read_metrics(self.folder)), default=0)
+        return max(self.args.total_timesteps - steps_done, 0) / STEPS_PER_SECOND[self.role]
 
     def curve(self) -> Curve:
-        return [(row["step"], row["eval/success_rate"]) for row in self.metrics() if "eval/success_rate" in row]
+        rows = [row for row in read_metrics(self.folder) if "eval/success_rate" in row]
+        return [(row["step"], row["eval/success_rate"]) for row in rows]
+
+    def scores(self) -> dict[str, Any]:
+        file = self.folder / "result.json"
+        try:
+            return json.loads(file.read_bytes())
+        except ValueError as error:
+            raise InputError(f"{file} is damaged: {error}") from None
+
+    def prepare(self) -> None:
+        """Make the folder and the copies that `command` names."""
+        for file in (self.script.source, *self.inputs.values()):
+            file.copy_into(self.out)
+        self.folder.mkdir(parents=True, exist_ok=True)
 
     def command(self) -> list[str]:
-        """The shell chooses between starting and resuming, since Slurm reruns a pre-empted job as it was."""
-        script = [sys.executable, TRAINERS[self.role].__file__, "--run-dir", str(self.folder)]
-        teacher = ["--teacher", str(self.teacher.folder)] if self.teacher else []
-        start = shlex.join([*script, *spell(self.role, self.point), *teacher])
-        resume = shlex.join([*script, "--resume"])
-        saved, log = shlex.quote(str(self.folder / "args.json")), shlex.quote(str(self.log))
-        return ["sh", "-c", f"exec >>{log} 2>&1; [ -f {saved} ] && exec {resume}; exec {start}"]
+        """The shell chooses to start or to resume, as Slurm reruns a pre-empted job unchanged."""
+        folder = self.folder.absolute()
+        flags = trainer_flags(self.point)
+        flags |= {name: str(file.path_in(self.out)) for name, file in self.inputs.items()}
+        if self.teacher:
+            flags["teacher"] = str(self.teacher.folder.absolute())
+        logging = {name: flags[name] for name in LOGGING_FLAGS if name in flags}
+
+        script = [sys.executable, str(self.script.source.path_in(self.out)), f"--run-dir={folder}"]
+        start = shlex.join([*script, *spell(flags, self.script.types)])
+        resume = shlex.join([*script, "--resume", *spell(logging, self.script.types)])
+        steps = [
+            f"exec >>{shlex.quote(str(self.log.absolute()))} 2>&1",
+            f"[ -f {shlex.quote(str(folder / 'args.json'))} ] && exec {resume}",
+            f"exec {start}",
+        ]
+        return ["sh", "-c", "; ".join(steps)]
 
 
-def points(grid: Grid) -> Iterator[Point]:
-    """Every combination. A flag with no value is a switch, and --no-cuda is --cuda false."""
-    switches = {name: "false" if name.rpartition(".")[2].startswith("no-") else "true" for name in grid}
-    names = [name if grid[name] else re.sub(r"(^|\.)no-", r"\1", name) for name in grid]
-    require(len(set(names)) == len(names), "a flag is given both with and without no-")
-    for values in itertools.product(*(grid[name] or [switches[name]] for name in grid)):
-        yield dict(zip(names, values, strict=True))
+def read_metrics(folder: Path) -> list[dict[str, float]]:
+    rows = []
+    with suppress(FileNotFoundError, json.JSONDecodeError):  # the last row may be half written
+        for line in (folder / "metrics.jsonl").read_text().splitlines():
+            rows.append(json.loads(line))
+    return rows
 
 
-def spell(role: str, point: Point) -> list[str]:
-    """A point, as its trainer's command line."""
-    defaults, words = asdict(TRAINERS[role].Args()), []
-    for name, value in (TWO_CORES | point).items():
-        if role == "student" and name.startswith(TEACHERS):
-            continue
-        field = name.replace("-", "_")
-        require(field in defaults, f"--{name} is a flag of neither the {role} nor the sweep")
-        require(field not in ("run_dir", "resume"), f"the sweep sets --{name} itself; see --out")
-        if isinstance(defaults[field], bool):
-            require(value.lower() in ("true", "false"), f"--{name} takes true or false, not {value}")
-            words.append(f"--{name}" if value.lower() == "true" else f"--no-{name}")
-        else:
-            words += [f"--{name}", value]
-    return words
+def trainer_flags(point: Point) -> Point:
+    """A point without the flags that only the sweep knows."""
+    return {
+        name: value
+        for name, value in point.items()
+        if name != "script" and not name.startswith(TEACHERS)
+    }
 
 
-def parse(role: str, point: Point) -> Any:
-    """What the trainer itself makes of these flags."""
-    trainer, complaint = TRAINERS[role], io.StringIO()
-    try:
-        with mock.patch("sys.argv", [role, *spell(role, point)]), contextlib.redirect_stderr(complaint):
-            return trainer.parse_flags(trainer.Args(), trainer.PAPER, trainer.LIMITS)
-    except SystemExit:  # tyro draws a titled box, with the reason above the first rule
-        box = re.sub(r"\x1b\[[\d;]*m|│", "", complaint.getvalue()).strip().partition("\n")[2]
-        raise InputError(" ".join(re.split("[─╰]", box)[0].split())) from None
+class Planner:
+    """Makes jobs. It reads each script and file once, so one name never means two contents."""
 
+    def __init__(self, out: Path, defaults: Point = TWO_CORES) -> None:
+        self.out = out
+        self.defaults = defaults
+        self.scripts: dict[tuple[str, str | None], Script] = {}
+        self.files: dict[str, Input] = {}
+        self.checked: set[tuple] = set()
 
-def make_job(role: str, point: Point, out: Path, teacher: Job | None = None) -> Job:
-    """The folder's name hashes all that shapes the run: flags, defaults, and what its input files hold."""
-    args = parse(role, point)
-    identity = asdict(args) | {"scene": SCENE_VERSION, "tensorboard": None, "track": None}
-    identity = {name: value for name, value in identity.items() if (name, value) not in NEWER_FLAGS.items()}
-    if teacher:
-        identity |= {"teacher": teacher.folder.name, "teacher_cams": None}
-    elif role == "student":
-        weights = distill_student.load_teacher(args)[0].state_dict().values()
-        identity |= {"teacher": digest(b"".join(w.numpy().tobytes() for w in weights)), "teacher_cams": None}
-    elif args.demos:
-        identity["demos"] = teacher_sac.read_takes(args.demos, args.task)
-    code = digest(json.dumps(identity, sort_keys=True).encode())
-    return Job(role, point, args, out / f"{role}-{args.task}-seed{args.seed}-{code}", teacher)
+    def script(self, role: str, name: str | None = None) -> Script:
+        if (role, name) not in self.scripts:
+            self.scripts[role, name] = read_script(role, name)
+        return self.scripts[role, name]
 
+    def points(self, role: str, grid: Grid) -> Iterator[Point]:
+        """Every combination. A flag that only some of the scripts have goes only to those."""
+        require(grid.get("script") != [], "--script needs a value")
+        flags = {name: words for name, words in grid.items() if name != "script"}
+        names: list[str | None] = [*grid.get("script", [None])]
+        scripts = {name: self.script(role, name) for name in names}
+        for flag, words in flags.items():
+            known = any(is_known(flag, script.types) for script in scripts.values())
+            require(known, f"--{flag} is a flag of neither the {role} nor the sweep")
+            ours = flag.removeprefix("no-") in ("run-dir", "resume")
+            require(not ours, f"--{flag} is not yours to set, as each run has a folder of its own")
+            idle = flag in LOGGING_FLAGS and len(words) > 1
+            require(not idle, f"--{flag} changes no result, so it takes one value")
+        for name, script in scripts.items():
+            for point in points(flags, script.types):
+                yield ({"script": name} if name else {}) | point
 
-def digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:10]
+    def point(self, role: str, grid: Grid) -> Point:
+        """The one combination of flags that are not being swept."""
+        first, *others = self.points(role, grid)
+        swept = [name for other in others for name in other if other[name] != first.get(name)]
+        require(not swept, f"--{min(swept, default='')} takes one value here")
+        return first
 
+    def parse(self, role: str, point: Point) -> Any:
+        script = self.script(role, point.get("script"))
+        try:
+            return script.parse(trainer_flags(self.defaults | point))
+        except InputError as error:  # say which combination of a grid is at fault
+            flags = [f"{name} {value}" for name, value in point.items()]
+            raise InputError(f"{error} ({readable(', '.join([role, *flags]))})") from None
 
-def make_teacher(student_point: Point, out: Path) -> Job:
-    """The teacher of a student's own task, seed and camera count."""
-    student = parse("student", student_point)
-    require(student.teacher is None, "--teacher and --train-teachers exclude each other")
-    own = {name.removeprefix(TEACHERS): v for name, v in student_point.items() if name.startswith(TEACHERS)}
-    inherited = {"task": student.task, "seed": str(student.seed), "cams": str(student.teacher_cams or 3)}
-    require(not own.keys() & inherited, "teachers follow their students' --task, --seed and --teacher-cams")
-    return make_job("teacher", inherited | {"cuda": str(student.cuda).lower()} | own, out)
+    def job(self, role: str, point: Point, teacher: Job | None = None) -> Job:
+        script = self.script(role, point.get("script"))
+        args = self.parse(role, point)
+        with script.reporting_errors():
+            inputs = self.own_files(script, args)
+            if role == "teacher" and args.demos:
+                inputs["demos"] = self.recording(script, args)
+            if role == "student" and not teacher:
+                inputs["teacher"] = self.teacher_file(script, args)
+            if role == "student" and args.init:
+                inputs["init"] = self.earlier_student(script, args)
+        return Job(script, self.defaults | point, args, inputs, self.out, teacher)
+
+    def recording(self, script: Script, args: Any) -> Input:
+        if args.demos not in self.files:
+            self.files[args.demos] = Input(script.module.recording_bytes(args.demos), ".jsonl")
+        file = self.files[args.demos]
+        if self.is_new(script, file, args.task):
+            script.module.parse_takes(file.content, args.demos, args.task)
+        return file
+
+    def teacher_file(self, script: Script, args: Any) -> Input:
+        file, checkpoint = self.as_first_read(script.module.named_teacher(args))
+        if self.is_new(script, file, args.task, args.teacher_cams):
+            script.module.load_teacher(args, checkpoint)
+        return file
+
+    def earlier_student(self, script: Script, args: Any) -> Input:
+        file, checkpoint = self.as_first_read(script.module.read_checkpoint(args.init))
+        if self.is_new(script, file, args.task):
+            spec = checkpoint.load(script.module.Student).spec
+            fits = (spec.role, spec.task) == ("student", args.task)
+            require(fits, f"--init needs a student of the {args.task}, and {checkpoint} is not one")
+        return file
+
+    def as_first_read(self, checkpoint: Any) -> tuple[Input, Any]:
+        """Every script gets the same weights for a name, wherever it would look by itself."""
+        file = self.files.setdefault(checkpoint.source, Input(checkpoint.content, ".pt"))
+        return file, type(checkpoint)(checkpoint.source, file.content)
+
+    def own_files(self, script: Script, args: Any) -> dict[str, Input]:
+        """The files named by the flags that a user has added to a copy."""
+        inputs = {}
+        for name in script.types.keys() - self.script(script.role).types.keys():
+            value = getattr(args, name.replace("-", "_"))
+            if isinstance(value, str | Path) and os.path.isfile(path := user_path(value)):
+                if str(path) not in self.files:
+                    self.files[str(path)] = Input(path.read_bytes(), path.suffix)
+                inputs[name] = self.files[str(path)]
+        return inputs
+
+    def is_new(self, *check: object) -> bool:
+        """Whether this check of a file is still to be made. A large grid repeats each often."""
+        new = check not in self.checked
+        self.checked.add(check)
+        return new
 
 
 def plan(role: str, grid: Grid, out: Path, train_teachers: bool = False) -> list[Job]:
     """Every run once, each teacher just before its students."""
     require(role == "student" or not train_teachers, "--train-teachers is for a sweep of students")
-    for name in grid:
-        require(train_teachers or not name.startswith(TEACHERS), f"--{name} needs --train-teachers")
-    units: dict[Path | None, list[Job]] = {}
-    for point in points(grid):
-        if train_teachers:
-            teacher = make_teacher(point, out)
-            units.setdefault(teacher.folder, [teacher]).append(make_job(role, point, out, teacher))
+    own_grid: Grid = {}
+    teacher_grid: Grid = {}
+    for name, words in grid.items():
+        if name.startswith(TEACHERS):
+            require(train_teachers, f"--{name} needs --train-teachers")
+            teacher_grid[name.removeprefix(TEACHERS)] = words
         else:
-            units.setdefault(None, []).append(make_job(role, point, out))
-    return list({job.folder: job for unit in units.values() for job in unit}.values())
+            own_grid[name] = words
+
+    planner = Planner(out)
+    units: dict[Path | None, list[Job]] = {}
+    for point in planner.points(role, own_grid):
+        if not train_teachers:
+            units.setdefault(None, []).append(planner.job(role, point))
+            continue
+        for teacher_point in planner.points("teacher", teacher_grid):
+            teacher = make_teacher(planner, teacher_point, planner.parse("student", point))
+            prefixed = {TEACHERS + name: value for name, value in teacher_point.items()}
+            student = planner.job("student", point | prefixed, teacher)
+            units.setdefault(teacher.folder, [teacher]).append(student)
+    return labelled_once([job for unit in units.values() for job in unit])
 
 
-def label(job: Job, jobs: list[Job]) -> str:
-    """What sets a run apart from the others of its trainer, seeds aside."""
-    peers = [other.point for other in jobs if other.role == job.role]
-    varied = [name for name, value in job.point.items() if any(peer.get(name) != value for peer in peers)]
-    return job.name or ", ".join([job.role, *(f"{name} {job.point[name]}" for name in varied if name != "seed")])
+def make_teacher(planner: Planner, point: Point, student: Any) -> Job:
+    """The teacher of a student's own task, seed and camera count."""
+    require(student.teacher is None, "--teacher and --train-teachers exclude each other")
+    inherited = {
+        "task": student.task,
+        "seed": str(student.seed),
+        "cams": str(student.teacher_cams or DEFAULT_TEACHER_CAMS),
+    }
+    require(
+        not point.keys() & inherited,
+        "teachers follow their students' --task, --seed and --teacher-cams",
+    )
+    return planner.job("teacher", inherited | {"cuda": str(student.cuda).lower()} | point)
+
+
+def labelled_once(jobs: list[Job]) -> list[Job]:
+    """Drop the jobs that repeat another, and give each recipe a label of its own."""
+    varied = {role: varied_flags(jobs, role) for role in STEPS_PER_SECOND}
+    labels: dict[str, str] = {}
+    unique: dict[Path, Job] = {}
+    for job in jobs:
+        flags = [f"{name} {value}" for name, value in job.point.items() if name in varied[job.role]]
+        label = readable(", ".join([job.role, *flags]))
+        if job.folder in unique:
+            if label != unique[job.folder].label:
+                unique[job.folder].duplicates.append(label)
+            continue
+        if job.recipe not in labels:
+            labels[job.recipe] = f"{label} ({job.recipe})" if label in labels.values() else label
+        job.label = labels[job.recipe]
+        unique[job.folder] = job
+    return list(unique.values())
+
+
+def varied_flags(jobs: list[Job], role: str) -> set[str]:
+    peers = [job.point for job in jobs if job.role == role]
+    names = {name for point in peers for name in point} - {"seed"}
+    return {name for name in names if len({point.get(name) for point in peers}) > 1}
+
+
+def readable(text: str) -> str:
+    """Text as a table or a plot shows it: printable, and with single spaces."""
+    letters = [letter if letter.isprintable() else ascii(letter).strip("'") for letter in text]
+    return " ".join("".join(letters).split())

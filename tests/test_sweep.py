@@ -1,25 +1,35 @@
-"""Sweeps: the plan, the scheduler and the report, then tiny real runs through the command line."""
+"""Sweeps: the scheduler, Slurm and the report, then tiny real runs through the command line."""
 
 import json
+import os
+import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import time
-from types import SimpleNamespace
+from dataclasses import replace
 
 import pytest
 import sweep
 import sweep_plan
 import sweep_report
-from fakes.checkpoints import save_policy
+import sweep_run
+from fakes.commands import ROOT
+from matplotlib.figure import Figure
 
-import teacher_sac
-from teacher_sac import InputError
+from evaluate import InputError
 
 TINY = "--total-timesteps 16 --num-envs 1 --eval-episodes 1 --evals 1 --width 8 --batch-size 4"
 TINY += " --buffer-size 200 --no-cuda"
 TINY_TEACHER = f"{TINY} --num-demos 1 --warmup-updates 1"
+# A stand-in trainer. At SIGTERM it starts a save, which lasts until the test lets it end.
+SLOW_SAVER = """
+trap 'touch saving; until [ -f may-end ]; do sleep 0.02; done; touch saved; exit 143' TERM
+touch training
+while [ -f training ]; do sleep 0.02; done
+"""
 
 
 def plan(line, out):
@@ -33,82 +43,28 @@ def command(line, out):
 
 def finish(job, success=1.0, curve=()):
     job.folder.mkdir(parents=True, exist_ok=True)
-    scores = {"fixed": (1.0, 8000), "random": (success, 1000 * success)}
-    result = {view: {"success_rate": rate, "mean_return": total} for view, (rate, total) in scores.items()}
+    result = {
+        "fixed": {"success_rate": 1.0, "mean_return": 8000},
+        "random": {"success_rate": success, "mean_return": 1000 * success},
+    }
     (job.folder / "result.json").write_text(json.dumps(result))
     rows = [{"step": 1}, *({"step": step, "eval/success_rate": rate} for step, rate in curve)]
-    (job.folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"st')
+    lines = [json.dumps(row) + "\n" for row in rows]
+    (job.folder / "metrics.jsonl").write_text("".join(lines) + '{"st')
 
 
-def test_a_grid_is_every_combination_once(tmp_path):
-    jobs = plan("teacher --seed=1 2 2 --joint_state true False --no-cuda --paper", tmp_path)
-    combinations = [(job.args.seed, job.args.joint_state) for job in jobs]
-    assert combinations == [(1, True), (1, False), (2, True), (2, False)]
-    assert {(job.args.cuda, job.args.n_step, job.args.threads, job.cores) for job in jobs} == {(False, 1, 1, 2)}
+def cells(table):
+    rows = [re.split(r"(?<!\\)\|", line)[1:-1] for line in table.splitlines()]
+    return [[cell.strip() for cell in row] for row in rows if row]
 
 
-def test_each_student_follows_its_own_teacher(tmp_path):
-    grid = "--feat-loss mse sim --seed 1 2 --task mug --teacher-cams 2 --teachers.num-demos 7"
-    jobs = plan(f"student --train-teachers {grid}", tmp_path)
-    assert [job.role for job in jobs] == ["teacher", "student", "student"] * 2
-    for teacher, *students in (jobs[:3], jobs[3:]):
-        assert (teacher.args.task, teacher.args.cams, teacher.args.num_demos) == ("mug", 2, 7)
-        assert {(job.teacher.folder, job.args.seed) for job in students} == {(teacher.folder, teacher.args.seed)}
-    assert plan("teacher --task mug --cams 2 --num-demos 7", tmp_path)[0].folder == jobs[0].folder
+def wait_for(condition, process):
+    while not condition():
+        assert process.poll() is None, "it ended too early"
+        time.sleep(0.02)
 
 
-def test_the_folders_of_a_released_sweep_keep_their_names(tmp_path):
-    line = "student --train-teachers --train-frequency 4 --carry-share 1 --teachers.wobble 0 0.3"
-    names = [job.folder.name for job in plan(line, tmp_path)]
-    assert names[:2] == ["teacher-cube-seed1-bcc4d34f0a", "student-cube-seed1-939b1bcb0d"]  # as 0.1.0 named them
-    assert len(set(names)) == 4
-
-
-def test_a_folder_belongs_to_one_run(tmp_path, monkeypatch):
-    def folder(line):
-        return plan(line, tmp_path)[-1].folder
-
-    default = folder("teacher")
-    assert default == folder("teacher --cams 3") != folder("teacher --gamma 0.5")
-    assert folder("student --train-teachers") != folder("student --train-teachers --teachers.gamma 0.5")
-
-    checkpoint = save_policy(tmp_path / "teacher.pt", "teacher")
-    before = folder(f"student --teacher {checkpoint}")
-    save_policy(checkpoint, "teacher", action=[0.5] * 5)
-    assert folder(f"student --teacher {checkpoint}") != before
-
-    before = folder("teacher --paper")
-    monkeypatch.setitem(teacher_sac.PAPER, "n_step", 2)
-    assert folder("teacher --paper") != before
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("--seed 1", "name the trainer first"),
-        ("teacher --cams 3 4", "'4'"),
-        ("teacher --gamma 0.5 2", "--gamma must be"),
-        ("teacher --feat-loss mse", "--feat-loss is a flag of neither"),
-        ("teacher --paper yes", "true or false"),
-        ("teacher --seed 1 --seed 2", "given twice"),
-        ("teacher --cuda --no-cuda", "with and without"),
-        ("teacher --run-dir x", "sets --run-dir itself"),
-        ("teacher --fusion cross-view --cams 2 3", "needs --cams 2"),
-        ("teacher --train-teachers", "sweep of students"),
-        ("teacher --slurm --slurm-options gpu", "NAME=VALUE"),
-        ("student --teacher nowhere", "no checkpoint at nowhere"),
-        ("student --teachers.gamma 0.5", "needs --train-teachers"),
-        ("student --train-teachers --teachers.seed 2", "follow their students"),
-        ("student --train-teachers --teacher x", "exclude each other"),
-    ],
-)
-def test_bad_flags_are_refused_in_one_line(line, message, tmp_path):
-    with pytest.raises(sweep_plan.INPUT_ERRORS, match=message) as caught:
-        plan(line, tmp_path)
-    assert "\n" not in str(caught.value)
-
-
-def test_the_plan_runs_nothing(tmp_path, capsys, monkeypatch):
+def test_the_plan_runs_and_writes_nothing(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sweep_plan.STEPS_PER_SECOND, "teacher", 100)
     jobs = plan("teacher --seed 1 2 3 4 5 --total-timesteps 60000", tmp_path)
     finish(jobs[0])
@@ -121,53 +77,143 @@ def test_the_plan_runs_nothing(tmp_path, capsys, monkeypatch):
 
 @pytest.mark.parametrize(("cores", "gigabytes", "at_once"), [(1, 100, 1), (6, 100, 3), (64, 10, 2)])
 def test_runs_keep_within_the_cores_and_the_memory(cores, gigabytes, at_once, tmp_path):
-    machine, running, crowds = sweep.Local(cores, gigabytes), [], []
+    running = []
+    crowds = []
 
-    def start(job):
-        running.append(job)
-        crowds.append(len(running))
+    class Machine(sweep_run.Local):
+        def start(self, job):
+            running.append(job)
+            crowds.append(len(running))
 
-    def ending(job):
-        running.remove(job)
-        finish(job)
-        return "exit status 0"
+        def ending(self, job):
+            running.remove(job)
+            finish(job)
+            return "exit status 0"
 
-    machine.start, machine.ending = start, ending
     jobs = plan("teacher --seed 1 2 3 4 --buffer-size 50000", tmp_path)  # 3.2 GB of frames each
-    sweep.run_all(jobs, machine)
+    sweep_run.run_all(jobs, Machine(cores, gigabytes))
     assert max(crowds) == at_once
     assert all(job.finished for job in jobs)
+
+
+# ---- The report ----------------------------------------------------------------------------------
 
 
 def test_the_report_averages_the_finished_seeds(tmp_path):
     jobs = plan("teacher --cams 1 3 --seed 1 2 3", tmp_path)
     finish(jobs[0], 0.5, [(100, 0.0), (200, 0.4)])
     finish(jobs[1], 0.7, [(100, 0.2), (200, 0.8)])
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in sweep_report.table(jobs).splitlines()]
-    assert rows[2] == ["teacher, cams 1", "2 of 3", "100.0 ± 0.0", "8000 ± 0", "60.0 ± 14.1", "600 ± 141"]
-    assert rows[3] == ["teacher, cams 3", "0 of 3", "-", "-", "-", "-"]
+    _, _, first, second = cells(sweep_report.table(jobs))
+    assert first[:2] == ["teacher, cams 1", "2 of 3"]
+    assert first[2:] == ["100.0 ± 0.0", "8000 ± 0", "60.0 ± 14.1", "600 ± 141"]
+    assert second == ["teacher, cams 3", "0 of 3", "-", "-", "-", "-"]
 
     (axes,) = sweep_report.plot(jobs).axes
-    (line,), (band,) = axes.lines, axes.collections
+    (line,) = axes.lines
+    (band,) = axes.collections
     assert line.get_xydata().ravel() == pytest.approx([100, 10, 200, 60])
     assert set(band.get_paths()[0].vertices[:, 1].round()) == {0, 20, 40, 80}
 
 
-def test_slurm_gets_each_runs_needs_and_the_users_options(tmp_path, monkeypatch):
-    submitit = pytest.importorskip("submitit")
-    scripts = []
+def test_swept_text_stays_text(tmp_path):
+    labels = ["a|b.jsonl", "c$_$.jsonl", "_first.jsonl"]
+    (job,) = plan("teacher", tmp_path)
+    finish(job)
+    table = sweep_report.table([replace(job, label=label) for label in labels])
+    assert [row[0] for row in cells(table)[2:]] == [
+        r"a\|b.jsonl",
+        r"c\$\_\$.jsonl",
+        r"\_first.jsonl",
+    ]
 
-    def submit(executor, function, words):
-        scripts.append(executor._make_submission_file_text("command", "uid"))
-        return SimpleNamespace(done=lambda: True, job_id="7")
+    figure = Figure()
+    sweep_report.draw_curves(figure.add_subplot(), "", {label: [[(1, 0.5)]] for label in labels})
+    figure.savefig(tmp_path / "curves.png")
+    assert [text.get_text() for text in figure.axes[0].get_legend().get_texts()] == labels
 
-    monkeypatch.setattr(submitit.SlurmExecutor, "affinity", classmethod(lambda _: 2))
-    monkeypatch.setattr(submitit.SlurmExecutor, "submit", submit)
-    jobs = plan("teacher --buffer-size 50000", tmp_path)
-    sweep.run_all(jobs, sweep.Slurm(("partition=gpu", "time=5")))
-    (script,) = scripts
+
+def test_only_an_unedited_table_is_replaced_and_that_is_checked_first(tmp_path):
+    first, second = plan("teacher --seed 1 2", tmp_path)
+    finish(first)
+    args = sweep.Args("teacher", tmp_path)
+    sweep.sweep([first], args)
+    finish(first, success=0.25)
+    sweep.sweep([first], args)
+    table = tmp_path / "table.md"
+    assert "25.0" in table.read_text()
+
+    edited = table.read_text() + "My conclusions.\n"
+    table.write_text(edited)
+    with pytest.raises(InputError, match="has been edited"):
+        sweep.sweep([first, second], args)
+    assert table.read_text() == edited
+
+    table.unlink()
+    shutil.copyfile(ROOT / "checkpoints/student-cube.pt", tmp_path / "curves.png")
+    with pytest.raises(InputError, match="not an earlier result"):
+        sweep.sweep([first, second], args)
+    assert not second.folder.exists()
+
+
+def test_out_is_neither_a_run_nor_a_file(tmp_path):
+    (tmp_path / "args.json").write_text("{}")
+    for out, message in (
+        (tmp_path, "belongs to a run"),
+        (tmp_path / "args.json/x", "not a folder"),
+    ):
+        with pytest.raises(InputError, match=message):
+            sweep.read_command_line(["teacher", "--out", str(out)])
+
+
+# ---- Slurm ---------------------------------------------------------------------------------------
+
+
+@pytest.fixture
+def slurm(tmp_path, monkeypatch):
+    """The real submitit, over stand-ins for Slurm's commands that only record their calls."""
+    pytest.importorskip("submitit")
+    for name in ("sbatch", "srun", "scancel", "scontrol", "sacct"):
+        stand_in = tmp_path / "bin" / name
+        stand_in.parent.mkdir(exist_ok=True)
+        reply = "echo Submitted batch job 7" if name == "sbatch" else ""
+        stand_in.write_text(f'#!/bin/sh\necho {name} "$@" >>{tmp_path}/calls\n{reply}\n')
+        stand_in.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    return sweep_run.Slurm(("partition=gpu", "time=5"))
+
+
+def test_slurm_gets_each_runs_needs_and_the_users_options(slurm, tmp_path):
+    (job,) = plan("teacher --buffer-size 50000", tmp_path)
+    slurm.start(job)
+    script = (job.folder / "slurm/7_submission.sh").read_text()
     for option in ("cpus-per-task=2", "mem=5G", "partition=gpu", "time=5"):
         assert f"#SBATCH --{option}\n" in script
+    slurm.stop()
+    assert "scancel 7\n" in (tmp_path / "calls").read_text()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR2], ids=["cancel", "time limit"])
+def test_slurms_signal_reaches_the_trainer_which_has_time_to_save(number, slurm, tmp_path):
+    (job,) = plan("teacher", tmp_path)
+    job.command = lambda: ["sh", "-c", SLOW_SAVER]
+    slurm.start(job)
+    node = [sys.executable, "-m", "submitit.core._submit", str(job.folder / "slurm")]
+    environment = os.environ | {"SLURM_JOB_ID": "7", "SUBMITIT_EXECUTOR": "slurm"}
+    with subprocess.Popen(node, cwd=tmp_path, env=environment) as process:
+        try:
+            wait_for((tmp_path / "training").exists, process)
+            process.send_signal(number)
+            wait_for((tmp_path / "saving").exists, process)
+            assert "requeue" not in (tmp_path / "calls").read_text()
+        finally:
+            (tmp_path / "may-end").touch()
+            (tmp_path / "training").unlink(missing_ok=True)
+    assert (tmp_path / "saved").exists()
+    requeued = "scontrol requeue 7" in (tmp_path / "calls").read_text()
+    assert requeued == (number == signal.SIGUSR2)
+
+
+# ---- Real runs -----------------------------------------------------------------------------------
 
 
 def test_a_failed_teacher_blocks_only_its_students_and_a_repeat_trains_nothing(tmp_path):
@@ -194,17 +240,41 @@ def test_a_failed_teacher_blocks_only_its_students_and_a_repeat_trains_nothing(t
     assert (tmp_path / "curves.png").stat().st_size > 0
 
 
-def test_ctrl_c_saves_the_run_and_a_repeat_resumes_it(tmp_path):
-    line = f"teacher {TINY_TEACHER} --cams 1".replace("--total-timesteps 16", "--total-timesteps 100")
+def test_a_copy_runs_as_it_was_planned_though_its_files_are_replaced(tmp_path):
+    source = (ROOT / "distill_student.py").read_text()
+    source = source.replace(
+        "    feat_weight: float", "    extra: float = 0\n    feat_weight: float"
+    )
+    script = tmp_path / "my copy.py"
+    script.write_text(source)
+    teacher = tmp_path / "teacher.pt"
+    shutil.copyfile(ROOT / "checkpoints/teacher-cube-1cam.pt", teacher)
+    planned = teacher.read_bytes()
+    out = tmp_path / "out"
+    (job,) = plan(f"student {TINY} --script '{script}' --extra -2 --teacher {teacher}", out)
+
+    script.write_text("raise SystemExit('a later edit')")
+    shutil.copyfile(ROOT / "checkpoints/teacher-cube-2cam.pt", teacher)
+    sweep.sweep([job], sweep.Args("student", out))
+    assert json.loads((job.folder / "args.json").read_text())["extra"] == -2
+    assert (job.folder / "teacher-copy.pt").read_bytes() == planned
+
+
+def test_ctrl_c_saves_though_repeated_and_unheard_and_a_repeat_resumes(tmp_path):
+    line = f"teacher {TINY_TEACHER} --cams 1".replace("timesteps 16", "timesteps 100")
     (job,) = plan(line, tmp_path)
-    with subprocess.Popen(command(line, tmp_path), stdout=subprocess.DEVNULL) as process:
-        while not list(job.metrics()) and process.poll() is None:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command(line, tmp_path), **pipes) as process:
+        wait_for(lambda: sweep_plan.read_metrics(job.folder), process)
+        process.stdout.close()  # as when Ctrl-C ends `tee` too
+        while process.poll() is None and "saved; carry on" not in job.log.read_text():
+            process.send_signal(signal.SIGINT)
             time.sleep(0.02)
-        process.send_signal(signal.SIGINT)
     assert process.returncode == 130
-    assert (job.folder / "state.pt").exists() and not job.finished
-    before = list(job.metrics())
+    assert "saved; carry on" in job.log.read_text() and not job.finished
+    before = sweep_plan.read_metrics(job.folder)
 
     sweep.sweep([job], sweep.Args("teacher", tmp_path))
     assert job.finished
-    assert list(job.metrics())[: len(before)] == before, "it carried on, and did not start afresh"
+    after = sweep_plan.read_metrics(job.folder)
+    assert after[: len(before)] == before, "it carried on, and did not start afresh"
