@@ -2,27 +2,33 @@
 
     python benchmark/reproduce.py --plan
 
-Repeat the command to carry on. Each finished run leaves one small file in --results, and is not run again.
+Repeat the command to carry on. Each finished run leaves one small file in --results, and is not
+run again.
 """
 
-import json
 import re
-import shlex
+import subprocess
 import sys
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
-import camera_cost
-import measure
-import paper_report
-import sweep
 import tyro
-from sweep_plan import Job, Point, make_job
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import paper_report
+from camera_cost import Timing
+from measure import ROOT, check_folder, digest, write_result
+from paper_results import SEEDS, TASKS, read_run
+from sweep_flags import Point, read_line
+from sweep_inputs import BUFFER_SOURCES, TRAINERS, buffer_digest
+from sweep_plan import Job, Planner
+from sweep_run import Resources, require_finished, run, run_command
 
 import evaluate
-from teacher_sac import require
+from evaluate import InputError, prepare_output, require, tell
 
-SEEDS = (1, 2, 3)
 TEACHERS: dict[str, Point] = {
     "3cam": {"cams": "3"},
     "2cam": {"cams": "2"},
@@ -30,13 +36,17 @@ TEACHERS: dict[str, Point] = {
     "cross-view": {"cams": "2", "fusion": "cross-view"},
     "random-camera": {"cams": "1", "random-view": "true"},
 }
+SET_BY_EXPERIMENTS = {
+    "teacher": ("task", "seed", "paper", "cams", "fusion", "random-view"),
+    "student": ("task", "seed", "paper", "teacher", "teacher-cams", "feat-loss", "curriculum"),
+}
 MAPPED = ("cube-teacher-1cam-seed1", "cube-teacher-3cam-seed1", "cube-student-3cam-seed1")
 
 
 @dataclass
-class Args(sweep.Resources):
+class Args(Resources):
     only: str = ""
-    """run only the runs whose names match this regular expression, and the teachers that they need"""
+    """run only the runs whose names match this regular expression, and the teachers they need"""
     out: Path = Path("runs/paper")
     """the folder for the runs"""
     results: Path | None = None
@@ -49,107 +59,168 @@ class Args(sweep.Resources):
     """flags for every student"""
 
 
-def experiments(args: Args) -> list[dict[str, Job]]:
-    """Units of one teacher and its students, by name, with the three-camera rows first."""
-    teacher_flags, student_flags = map(read_flags, (args.teacher_flags, args.student_flags))
+class Experiments:
+    """The paper's runs, by name."""
 
-    def unit(task: str, seed: int, kind: str, own: Point, students: dict[str, Point]) -> dict[str, Job]:
-        shared = {"task": task, "seed": str(seed)}
-        teacher = make_job("teacher", teacher_flags | shared | own, args.out)
-        jobs = {f"teacher-{kind}": teacher}
-        for name, point in students.items():
-            jobs[f"student-{name}"] = make_job("student", student_flags | shared | point, args.out, teacher)
-        return {f"{task}-{name}-seed{seed}": job for name, job in jobs.items()}
+    def __init__(self, args: Args) -> None:
+        self.planner = Planner(args.out)
+        self.flags = {
+            "teacher": self.read_flags("teacher", args.teacher_flags),
+            "student": self.read_flags("student", args.student_flags),
+        }
+        # Each teacher comes just before its students, and the three-camera rows come first.
+        self.jobs: dict[str, Job] = {}
+        for kind, point in TEACHERS.items():
+            for seed in range(1, SEEDS + 1):
+                for task in TASKS:
+                    self.add_unit(task, seed, kind, point, students_of(task, seed, kind))
+        self.add_unit("cube", 1, "paper", {"paper": "true"}, {"paper": {"paper": "true"}})
 
-    units = []
-    for kind, point in TEACHERS.items():
-        for seed in SEEDS:
-            for task in paper_report.TASKS:
-                students: dict[str, Point] = {kind: {}} if kind.endswith("cam") else {}
-                if (task, kind) == ("cube", "3cam"):
-                    students |= {f"feat-{loss}": {"feat-loss": loss} for loss in ("sim", "none")}
-                if (task, kind, seed) == ("cube", "3cam", 1):
-                    students |= {f"curriculum-{name}": {"curriculum": name} for name in ("adaptive", "none")}
-                units.append(unit(task, seed, kind, point, students))
-    return [*units, unit("cube", 1, "paper", {"paper": "true"}, {"paper": {"paper": "true"}})]
+        # Each result file names a run's folder, whose name stands for the flags and the inputs.
+        self.folders = {name: job.folder.name for name, job in self.jobs.items()}
+        for task in TASKS:
+            self.folders[f"{task}-camera-cost"] = self.folders[f"{task}-student-3cam-seed1"]
+        self.origin = self.find_origin()
 
+    def read_flags(self, role: str, line: str) -> Point:
+        point = self.planner.point(role, read_line(line))
+        for name in SET_BY_EXPERIMENTS[role]:
+            require(name not in point, f"the experiments set each {role}'s --{name} themselves")
+        return point
 
-def timings(named: dict[str, Job]) -> dict[str, Job]:
-    """Each task's timing, and the run whose folder's name hashes the same teacher's and student's flags."""
-    return {f"{task}-camera-cost": named[f"{task}-student-3cam-seed1"] for task in paper_report.TASKS}
+    def add_unit(
+        self, task: str, seed: int, kind: str, own: Point, students: dict[str, Point]
+    ) -> None:
+        def add(role: str, row: str, point: Point, teacher: Job | None = None) -> Job:
+            flags = self.flags[role] | {"task": task, "seed": str(seed)} | point
+            name = f"{task}-{role}-{row}-seed{seed}"
+            self.jobs[name] = replace(self.planner.job(role, flags, teacher), label=name)
+            return self.jobs[name]
 
+        teacher = add("teacher", kind, own)
+        for row, point in students.items():
+            add("student", row, point, teacher)
 
-def read_flags(line: str) -> Point:
-    """ "--width 8 --no-cuda" -> {"width": "8", "cuda": "false"}."""
-    require(re.fullmatch(r"(\s*--[\w-]+([ =]+[^-\s]\S*)?)*\s*", line), f"cannot read the flags {shlex.quote(line)}")
-    point = {}
-    for negated, name, value in re.findall(r"--(no-)?([\w-]+)(?:[ =]+([^-\s]\S*))?", line):
-        point[name.replace("_", "-")] = value or ("false" if negated else "true")
-    return point
+    def timings(self, task: str) -> dict[str, Timing]:
+        return {
+            role: Timing(self.planner, role, flags | {"task": task})
+            for role, flags in self.flags.items()
+        }
 
-
-def is_kept(file: Path, job: Job) -> bool:
-    """A file from other flags or defaults is refused: one table must not mix two recipes."""
-    if not file.exists():
-        return False
-    same = paper_report.read_run(file)["folder"] == job.folder.name
-    require(same, f"{file} comes from other flags or defaults; delete it, or name another --results")
-    return True
-
-
-def keep(file: Path, job: Job) -> None:
-    """All that the report needs of a finished run."""
-    record = {
-        "folder": job.folder.name,
-        "args": asdict(job.args),
-        "scores": json.loads((job.folder / "result.json").read_text()),
-        "curve": job.curve(),
-    }
-    if file.stem in MAPPED:
-        trials = max(job.args.eval_episodes // 10, 1)
-        options = evaluate.Args((str(job.folder),), episodes=trials, out_dir=job.folder)
-        record["view_map"] = evaluate.view_map(options)
-        record["view_map"]["maps"] = {file.stem: record["view_map"]["maps"][str(job.folder)]}
-    measure.write_result(record, file)
+    def find_origin(self) -> dict[str, str | None]:
+        """A digest of all the code that shapes a result, and the commit that has that code."""
+        scripts = [self.planner.script(role, self.flags[role].get("script")) for role in TRAINERS]
+        scorer = Path(evaluate.__file__)
+        digests = [script.source.digest for script in scripts]
+        digests += [buffer_digest(), digest(scorer.read_bytes())]
+        files = [*(script.path for script in scripts), scorer, *BUFFER_SOURCES]
+        return {"code": digest(" ".join(digests).encode()), "commit": last_commit(files)}
 
 
-def time_cameras(task: str, args: Args, recipe: Job, file: Path) -> None:
-    flags = {"teacher": read_flags(args.teacher_flags), "student": read_flags(args.student_flags)}
-    seconds = {role: camera_cost.whole_run_seconds(role, flags[role] | {"task": task}) for role in flags}
-    measure.write_result({"folder": recipe.folder.name, "seconds": seconds}, file)
+def students_of(task: str, seed: int, kind: str) -> dict[str, Point]:
+    students: dict[str, Point] = {}
+    if kind.endswith("cam"):
+        students[kind] = {}
+    if (task, kind) == ("cube", "3cam"):
+        for loss in ("sim", "none"):
+            students[f"feat-{loss}"] = {"feat-loss": loss}
+    if (task, kind, seed) == ("cube", "3cam", 1):
+        for curriculum in ("adaptive", "none"):
+            students[f"curriculum-{curriculum}"] = {"curriculum": curriculum}
+    return students
 
 
-def main() -> None:
-    args = tyro.cli(Args, description=__doc__)
-    args.check()
-    results = args.results or args.out / "results"
+def last_commit(files: list[Path]) -> str | None:
+    """The commit that gave these files their content, if git has that content."""
+
+    def git(*words: str) -> str:
+        command = ["git", "-C", str(ROOT), *words, "--", *map(str, files)]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
     try:
-        wanted = re.compile(args.only)
+        edited = git("status", "--porcelain", "--ignored")
+        return None if edited else git("log", "-1", "--format=%h") or None
+    except (OSError, subprocess.CalledProcessError):  # there is no git, or this is no repository
+        return None
+
+
+def kept_names(results: Path, experiments: Experiments) -> set[str]:
+    """One table must not mix recipes, so a file from other code or flags is refused."""
+    files = sorted(results.glob("*.json"))
+    for file in files:
+        kept = read_run(file)
+        advice = "name another --results, or move its files away"
+        require(file.stem in experiments.folders, f"{file} is none of the experiments; {advice}")
+        same_code = kept["code"] == experiments.origin["code"]
+        require(same_code, f"{file} comes from other code; {advice}")
+        same_flags = kept["folder"] == experiments.folders[file.stem]
+        require(same_flags, f"{file} comes from other flags or inputs; {advice}")
+    return {file.stem for file in files}
+
+
+def summarise(job: Job) -> dict[str, Any]:
+    """All that the report needs of a finished run."""
+    record = {"args": asdict(job.args), "scores": job.scores(), "curve": job.curve()}
+    if job.label in MAPPED:
+        module = job.script.module
+        policy = evaluate.load_policy(job.folder, getattr(module, "Student", module.Policy))
+        trials = max(job.args.eval_episodes * evaluate.MAP_TRIALS // evaluate.SCORE_TRIALS, 1)
+        record["view_map"] = evaluate.view_map(
+            {job.label: policy}, trials, evaluate.REPORTING_SEED, evaluate.Args().num_envs
+        )
+    return record
+
+
+def matching(pattern: str, names: list[str]) -> list[str]:
+    try:
+        matches = list(filter(re.compile(pattern).search, names))
     except re.error as error:
-        sys.exit(f"error: --only is not a regular expression: {error}")
-    named = {name: job for unit in experiments(args) for name, job in unit.items()}
-    recipes = named | timings(named)
-    require(any(map(wanted.search, recipes)), f"no run's name matches {args.only}; see --plan")
-    left = [name for name, job in recipes.items() if not is_kept(results / f"{name}.json", job) and wanted.search(name)]
-    missing, untimed = [named[name] for name in left if name in named], [name for name in left if name not in named]
-    # A kept result holds no weights, so a teacher whose folder is gone is trained again for its students.
-    needed = {other.folder for job in missing for other in (job, job.teacher) if other}
-    jobs = [replace(job, name=name) for name, job in named.items() if job.folder in needed]
+        raise InputError(f"--only is not a regular expression: {error}") from None
+    require(matches, f"no run's name matches {pattern}; see --plan")
+    return matches
+
+
+def reproduce(args: Args) -> None:
+    args.check()
+    args = replace(args, out=check_folder(args.out))
+    results = check_folder(args.results or args.out / "results")
+    page = paper_report.check_page(args.page or args.out / "results.md")
+    experiments = Experiments(args)
+    kept = kept_names(results, experiments)
+    left = [name for name in matching(args.only, list(experiments.folders)) if name not in kept]
+
+    # A kept result holds no weights, so a teacher whose folder is gone is trained again.
+    wanted = [job for name, job in experiments.jobs.items() if name in left]
+    teachers = {job.teacher.label for job in wanted if job.teacher}
+    jobs = [job for name, job in experiments.jobs.items() if name in left or name in teachers]
+    timings = {}
+    for task in TASKS:
+        if f"{task}-camera-cost" in left:
+            timings[f"{task}-camera-cost"] = experiments.timings(task)
+
+    def keep(name: str, record: dict[str, Any]) -> None:
+        source = {"folder": experiments.folders[name], **experiments.origin}
+        write_result(source | record, results / f"{name}.json")
 
     def keep_if_new(job: Job) -> None:
-        if not (file := results / f"{job.name}.json").exists():
-            keep(file, job)
+        if not (results / f"{job.label}.json").exists():
+            keep(job.label, summarise(job))
 
-    sweep.run(jobs, args, keep_if_new)
-    for name in untimed:
-        print(f"then {name}: six short runs on this machine, to time each camera", flush=True)
+    if not args.plan:
+        paper_report.prepare_page(page)
+        for name in left:
+            prepare_output(results / f"{name}.json")
+    run(jobs, args, keep_if_new)
+    for name, by_role in timings.items():
+        tell(f"then {name}: six short runs on this machine, to time each camera")
         if not args.plan:
-            time_cameras(name.split("-")[0], args, recipes[name], results / f"{name}.json")
+            seconds = {role: timing.whole_run_seconds() for role, timing in by_role.items()}
+            keep(name, {"seconds": seconds})
     if not args.plan:
         if any(results.glob("*.json")):
-            paper_report.main(results, args.page or args.out / "results.md")
-        sweep.exit_if_unfinished(jobs)
+            paper_report.main(results, page)
+        require_finished(jobs)
 
 
 if __name__ == "__main__":
-    sweep.run_command(main)
+    run_command(lambda: reproduce(tyro.cli(Args, description=__doc__)))
