@@ -1,7 +1,7 @@
 """The peer in training_speed.py: Stable-Baselines3's SAC on our env, with our demonstrations.
 
-It gets each of our settings that it has an option for: short episodes, the discount, n-step returns, the
-reward's scale, the temperature, the batch size and the update ratio.
+It gets each of our settings that it has an option for: short episodes, the discount, n-step
+returns, the reward's scale, the temperature, the batch size and the update ratio.
 """
 
 import json
@@ -20,31 +20,55 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import teacher_sac as ours
 
 EVALUATIONS = 5
+TRIALS = 100
+STEPS_BETWEEN_CLOCK_CHECKS = 200
 
 
-def make_env(gamma: float, max_steps: int, max_lifted_steps: int) -> gym.Env:
+def make_env(args: ours.Args) -> gym.Env:
     """The three cameras as nine channels, which is how its CNN policy takes them."""
-    env: gym.Env = ours.LiftEnv(max_steps=max_steps, max_lifted_steps=max_lifted_steps)
-    space = gym.spaces.Box(0, 255, (9, 84, 84), np.uint8)
-    env = gym.wrappers.TransformObservation(env, lambda obs: np.concatenate(obs["images"].transpose(0, 3, 1, 2)), space)
-    return gym.wrappers.TransformReward(env, lambda reward: float(reward) * (1 - gamma) / 100)
+
+    def stack_channels(obs: ours.Observation) -> np.ndarray:
+        return np.concatenate(obs["images"].transpose(0, 3, 1, 2))
+
+    space = gym.spaces.Box(0, 255, (3 * args.cams, ours.IMAGE_SIZE, ours.IMAGE_SIZE), np.uint8)
+    env: gym.Env = gym.wrappers.TransformObservation(ours.TeacherEnv(args), stack_channels, space)
+    scale = (1 - args.gamma) / ours.LIFT_REWARD
+    return gym.wrappers.TransformReward(env, lambda reward: scale * float(reward))
 
 
-def success_rate(model: SAC, env: gym.Env) -> float:
-    """Over 100 trials, or those played until 90% is out of reach."""
+def success_rate(model: SAC, env: gym.Env, target: float) -> float:
+    """Over our own tuning trials, or those played until the target is out of reach."""
     lifts: list[bool] = []
-    while len(lifts) < 100 and lifts.count(False) <= 10:
-        obs, _ = env.reset(seed=ours.FIRST_TRIAL_SEED + len(lifts))
+    while len(lifts) < TRIALS and (TRIALS - lifts.count(False)) / TRIALS >= target:
+        trial = ours.Trial(ours.TUNING_SEED, len(lifts), "fixed")
+        obs, _ = env.reset(seed=trial.env_seed)
         over = False
         while not over:
-            obs, reward, _, over, _ = env.step(model.predict(obs, deterministic=True)[0])
+            action, _ = model.predict(obs, deterministic=True)
+            obs, reward, _, over, _ = env.step(action)
         lifts.append(float(reward) > 0)
     return float(np.mean(lifts))
 
 
-def main(run_dir: Path, seed: int = 1, seconds: float = 600) -> None:
+def main(run_dir: Path, seed: int = 1, seconds: float = 600, target: float = 0.9) -> None:
+    """Train Stable-Baselines3's SAC on the cube.
+
+    Args:
+        run_dir: the folder for metrics.jsonl
+        seed: for the demonstrations and the training
+        seconds: how long to train, apart from evaluations
+        target: an evaluation ends once this success rate is out of reach
+    """
+    launched = time.monotonic()
+    ours.require(seconds > 0, "--seconds must be above 0")
+    ours.require(0 < target <= 1, "--target must be above 0 and at most 1")
+    run_dir = ours.user_path(run_dir)
+    holds_a_run = any((run_dir / name).exists() for name in ours.RUN_FILES)
+    ours.require(not holds_a_run, f"{run_dir} holds a run; name another folder")
+    run_dir.mkdir(parents=True, exist_ok=True)
+
     args = ours.Args(seed=seed)
-    env = make_env(args.gamma, args.episode_steps, args.lifted_steps)
+    env = make_env(args)
     model = SAC(
         "CnnPolicy",
         env,
@@ -55,7 +79,7 @@ def main(run_dir: Path, seed: int = 1, seconds: float = 600) -> None:
         gamma=args.gamma,
         train_freq=args.train_frequency,
         n_steps=args.n_step,
-        ent_coef="auto_0.003",
+        ent_coef=f"auto_{ours.START_TEMPERATURE}",
         target_entropy=ours.TARGET_ENTROPY,
         seed=seed,
     )
@@ -67,21 +91,28 @@ def main(run_dir: Path, seed: int = 1, seconds: float = 600) -> None:
             next_obs, reward, _, over, _ = env.step(action)
             info = {"TimeLimit.truncated": over}
             model.replay_buffer.add(
-                obs[None], next_obs[None], action[None], np.array([reward]), np.array([over]), [info]
+                obs[None],
+                next_obs[None],
+                action[None],
+                np.array([reward]),
+                np.array([over]),
+                [info],
             )
             obs = next_obs
     model.train(args.warmup_updates, args.batch_size)
 
-    eval_env, eval_seconds = make_env(args.gamma, ours.EPISODE_STEPS, 1), 0.0
+    eval_env = make_env(ours.Args(episode_steps=ours.EPISODE_STEPS, lifted_steps=1))
+    eval_seconds = 0.0
     for evaluation in range(1, EVALUATIONS + 1):
-        while time.monotonic() - ours.LAUNCHED - eval_seconds < seconds * evaluation / EVALUATIONS:
-            model.learn(200, reset_num_timesteps=False)
+        while time.monotonic() - launched - eval_seconds < seconds * evaluation / EVALUATIONS:
+            model.learn(STEPS_BETWEEN_CLOCK_CHECKS, reset_num_timesteps=False)
         started = time.monotonic()
-        row = {"step": model.num_timesteps, "eval/success_rate": success_rate(model, eval_env)}
+        rate = success_rate(model, eval_env, target)
         eval_seconds += time.monotonic() - started
+        row = {"step": model.num_timesteps, "eval/success_rate": rate, "eval/seconds": eval_seconds}
         with (run_dir / "metrics.jsonl").open("a") as log:
-            print(json.dumps(row | {"eval/seconds": eval_seconds}), file=log)
+            print(json.dumps(row), file=log)
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    ours.run_script(lambda: tyro.cli(main))

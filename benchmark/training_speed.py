@@ -1,48 +1,78 @@
-"""Time to a success rate: from launching a trainer to the first of two 100-trial evaluations that reach it.
+"""Time from launching a trainer to the first of two evaluations in a row that reach a success rate.
 
 python benchmark/training_speed.py teacher --peer
 """
 
-import json
-import shlex
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
 import tyro
-from measure import ROOT, write_result
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from measure import ROOT, prepare_result, write_result
+from sweep_flags import read_line
+from sweep_plan import Job, Planner, read_metrics
+from sweep_run import POLL_SECONDS, run_command
+
+from evaluate import require, tell
+from teacher_sac import StopSignals
 
 PATIENCE = 5  # the peer is stopped at this multiple of our time
+IN_A_ROW = 2  # evaluations that must reach the target
 
 
-def time_to(target: float, command: list[str]) -> dict[str, Any]:
+def time_to(target: float, command: list[str], folder: Path) -> dict[str, Any]:
     """Follow a run's log until it gets there or ends. The clock leaves out the evaluations."""
     curve: list[dict[str, float]] = []
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
-        log, launched = Path(folder, "metrics.jsonl"), time.monotonic()
-        process = subprocess.Popen([sys.executable, *command, "--run-dir", folder], stdout=output, stderr=output)
+    log = folder / "log.txt"
+    with StopSignals() as stop, log.open("a") as output:
+        launched = time.monotonic()
+        process = subprocess.Popen(command, stdout=output, stderr=output)
         try:
-            while True:
+            ended = False
+            while not ended:
+                with stop.allowed():
+                    time.sleep(POLL_SECONDS)
                 ended = process.poll() is not None
-                lines = log.read_text().split("\n")[:-1] if log.exists() else []
-                for row in [row for row in map(json.loads, lines) if "eval/success_rate" in row][len(curve) :]:
+                evaluations = [row for row in read_metrics(folder) if "eval/success_rate" in row]
+                for row in evaluations[len(curve) :]:
                     seconds = round(time.monotonic() - launched - row["eval/seconds"], 1)
-                    curve.append({"step": row["step"], "seconds": seconds, "success_rate": row["eval/success_rate"]})
-                    if len(curve) > 1 and min(point["success_rate"] for point in curve[-2:]) >= target:
-                        return {"seconds": curve[-2]["seconds"], "curve": curve}
-                if ended:
-                    output.seek(0)
-                    if process.returncode:
-                        sys.exit(output.read()[-2000:])
-                    return {"seconds": None, "curve": curve}
-                time.sleep(0.2)
+                    rate = row["eval/success_rate"]
+                    curve.append({"step": row["step"], "seconds": seconds, "success_rate": rate})
+                    reached = [point["success_rate"] >= target for point in curve[-IN_A_ROW:]]
+                    if sum(reached) == IN_A_ROW:
+                        return {"seconds": curve[-IN_A_ROW]["seconds"], "curve": curve}
         finally:
             process.kill()
             process.wait()
+    last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+    require(process.returncode == 0, f"the timed run failed: {last_line}")
+    return {"seconds": None, "curve": curve}
+
+
+def time_peer(target: float, seed: int, seconds: float, folder: Path) -> dict[str, Any]:
+    folder.mkdir()
+    command = [sys.executable, str(ROOT / "benchmark/sb3_teacher.py"), f"--run-dir={folder}"]
+    command += [f"--seed={seed}", f"--seconds={seconds}", f"--target={target}"]
+    return time_to(target, command, folder)
+
+
+def plan_runs(trainer: str, flags: str, seeds: tuple[int, ...], out: Path) -> list[Job]:
+    """As in a sweep, every seed gets the same script and inputs. Each takes the whole machine."""
+    require(seeds and len(set(seeds)) == len(seeds), "--seeds takes one or more different seeds")
+    planner = Planner(out, defaults={})
+    point = planner.point(trainer, read_line(flags))
+    require("seed" not in point, "give seeds by --seeds, and not in --flags")
+    jobs = [planner.job(trainer, point | {"seed": str(seed)}) for seed in seeds]
+    require(jobs[0].args.evals >= IN_A_ROW, f"a timed run needs --evals {IN_A_ROW} or more")
+    return jobs
 
 
 def main(
@@ -64,22 +94,38 @@ def main(
         peer: then run Stable-Baselines3's SAC on the cube, with the first seed
         json: write the result to this file
     """
-    script = str(ROOT / {"teacher": "teacher_sac.py", "student": "distill_student.py"}[trainer])
-    runs = {}
-    for seed in seeds:
-        runs[seed] = time_to(target, [script, *shlex.split(flags), "--seed", str(seed)])
-        print(f"seed {seed}: {runs[seed]['seconds']} s to {target:.0%}", flush=True)
-    times = [run["seconds"] for run in runs.values()]
-    median = None if None in times else statistics.median(times)
-    print(f"median: {median} s" if median else "not every seed got there")
-    result = {"trainer": trainer, "flags": flags, "target": target, "median_seconds": median, "runs": runs}
-    write_result(result, json)
-    if peer and median and trainer == "teacher":
-        options = ["--seed", str(seeds[0]), "--seconds", str(PATIENCE * median)]
-        theirs = time_to(target, [str(ROOT / "benchmark/sb3_teacher.py"), *options])
-        print(f"Stable-Baselines3: {theirs['seconds'] or f'not within {PATIENCE * median:.0f}'} s")
-        write_result(result | {"stable_baselines3": theirs}, json)
+    require(0 < target <= 1, "--target must be above 0 and at most 1")
+    with tempfile.TemporaryDirectory() as out:
+        jobs = plan_runs(trainer, flags, seeds, Path(out))
+        if peer:
+            comparable = trainer == "teacher" and jobs[0].args.task == "cube"
+            require(comparable, "--peer is for a teacher of the cube")
+            require(find_spec("stable_baselines3"), "--peer needs `pip install '.[peers]'`")
+        json = prepare_result(json)
+
+        runs = {}
+        for seed, job in zip(seeds, jobs, strict=True):
+            job.prepare()
+            runs[seed] = time_to(target, job.command(), job.folder)
+            tell(f"seed {seed}: {runs[seed]['seconds']} s to {target:.0%}")
+        times = [run["seconds"] for run in runs.values()]
+        median = None if None in times else statistics.median(times)
+        tell(f"median: {median} s" if median else "not every seed got there")
+        result = {
+            "trainer": trainer,
+            "flags": flags,
+            "target": target,
+            "median_seconds": median,
+            "runs": runs,
+        }
+        write_result(result, json)
+
+        if peer and median:
+            limit = PATIENCE * median
+            theirs = time_peer(target, seeds[0], limit, Path(out, "peer"))
+            tell(f"Stable-Baselines3: {theirs['seconds'] or f'not within {limit:.0f}'} s")
+            write_result(result | {"stable_baselines3": theirs}, json)
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    run_command(lambda: tyro.cli(main))
