@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 from collections import deque
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -60,7 +61,9 @@ class StandInHid:
 @pytest.fixture
 def hid(monkeypatch):
     api, device = pytest.importorskip("pyspacemouse.api"), StandInHid()
-    monkeypatch.setattr(api, "Enumeration", type("Enumeration", (), {"find": lambda *_, **__: [device]}))
+    monkeypatch.setattr(
+        api, "Enumeration", type("Enumeration", (), {"find": lambda *_, **__: [device]})
+    )
     return device
 
 
@@ -126,8 +129,19 @@ def test_keys_record_takes_that_can_be_dropped_continued_and_trained_from(tmp_pa
 
     flags = "--cams 2 --total-timesteps 4 --num-envs 1 --eval-episodes 1 --evals 0 --width 8 --batch-size 4"
     flags += " --buffer-size 200 --warmup-updates 1 --no-cuda --threads 1"
-    train = [sys.executable, teacher_sac.__file__, *flags.split(), "--demos", out, "--run-dir", tmp_path / "run"]
-    assert "2 demonstrations" in subprocess.run(train, capture_output=True, text=True, check=True).stdout
+    train = [
+        sys.executable,
+        teacher_sac.__file__,
+        *flags.split(),
+        "--demos",
+        out,
+        "--run-dir",
+        tmp_path / "run",
+    ]
+    assert (
+        "2 demonstrations"
+        in subprocess.run(train, capture_output=True, text=True, check=True).stdout
+    )
 
 
 def test_a_take_that_lifts_nothing_is_dropped(tmp_path, envs, capsys):
@@ -194,14 +208,23 @@ def test_an_absent_or_lost_spacemouse_is_an_error(hid):
         record_demos.SpaceMouse()
 
 
-VERSIONS = {"format_version": teacher_sac.FORMAT_VERSION, "scene_version": teacher_sac.SCENE_VERSION}
-STEP = {"states": [[0] * 16] * 2, "actions": [[0] * 5], "rewards": [100]}
+VERSIONS = {
+    "format_version": teacher_sac.RECORDING_VERSION,
+    "scene_version": teacher_sac.SCENE_VERSION,
+}
+STEP = {"states": [[0] * 15 + [1]] * 2, "actions": [[0] * 5], "rewards": [100]}
 TAKE = json.dumps(VERSIONS | {"task": "cube"} | STEP).encode() + b"\n"
 
 
 @pytest.mark.parametrize(
     ("content", "count", "cut"),
-    [(b"", 0, b""), (TAKE * 2, 2, b""), (TAKE[:-1], 1, b""), (TAKE + TAKE[:70], 1, TAKE[:70]), (b'{"f', 0, b'{"f')],
+    [
+        (b"", 0, b""),
+        (TAKE * 2, 2, b""),
+        (TAKE[:-1], 1, b""),
+        (TAKE + TAKE[:70], 1, TAKE[:70]),
+        (b'{"f', 0, b'{"f'),
+    ],
     ids=["empty", "whole", "no newline", "cut", "only a cut"],
 )
 def test_a_recording_is_continued_and_no_byte_is_lost(content, count, cut, tmp_path):
@@ -216,7 +239,13 @@ def test_a_recording_is_continued_and_no_byte_is_lost(content, count, cut, tmp_p
 
 @pytest.mark.parametrize(
     "content",
-    [b"my notes", b"my notes\n", b"\x80\x00\n" + TAKE[:70], TAKE + b"{notes}", TAKE.replace(b"cube", b"mug")],
+    [
+        b"my notes",
+        b"my notes\n",
+        b"\x80\x00\n" + TAKE[:70],
+        TAKE + b"{notes}",
+        TAKE.replace(b"cube", b"mug"),
+    ],
     ids=["text", "a line of text", "binary", "text after a take", "another task"],
 )
 def test_any_other_file_is_refused_and_left_alone(content, tmp_path):
@@ -225,6 +254,48 @@ def test_any_other_file_is_refused_and_left_alone(content, tmp_path):
     with out.open("a+b") as file, pytest.raises(InputError):
         continue_recording(file, "cube")
     assert out.read_bytes() == content and list(tmp_path.iterdir()) == [out]
+
+
+@pytest.mark.parametrize(
+    ("ending", "cut"), [(b"", b""), (b"\r\n", b""), (TAKE[:70], TAKE[:70])], ids=["", "crlf", "cut"]
+)
+def test_recordings_joined_without_newlines_are_continued(ending, cut, tmp_path):
+    out = tmp_path / "demos"
+    joined = TAKE + TAKE.strip() * 3
+    out.write_bytes(joined + ending)
+    with out.open("a+b") as file:
+        assert continue_recording(file, "cube") == 4
+        record_demos.append(file, TAKE)
+    assert out.read_bytes().startswith(joined) and out.read_bytes().endswith(b"\n" + TAKE)
+    assert len(read_takes(out, "cube")) == 5
+    assert [file.read_bytes() for file in tmp_path.glob("*.cut")] == [cut + b"\n"] * bool(cut)
+
+
+def test_a_cut_take_is_not_added_to_some_other_file(tmp_path):
+    out = tmp_path / "demos"
+    out.write_bytes(TAKE + TAKE[:70])
+    (tmp_path / "demos.cut").write_bytes(TAKE)
+    with out.open("a+b") as file, pytest.raises(InputError, match="move it away"):
+        continue_recording(file, "cube")
+    assert out.read_bytes() == TAKE + TAKE[:70] and (tmp_path / "demos.cut").read_bytes() == TAKE
+
+
+def test_the_copies_of_runs_and_sweeps_are_not_continued(tmp_path):
+    (tmp_path / "args.json").write_text("{}")
+    for name, mode, message in (("demos-copy.jsonl", 0o644, "a run"), ("kept", 0o444, "read-only")):
+        (tmp_path / name).write_bytes(TAKE[:-1])
+        (tmp_path / name).chmod(mode)
+        with pytest.raises(InputError, match=message):
+            record(Args(tmp_path / name, takes=1), Window())
+        assert (tmp_path / name).read_bytes() == TAKE[:-1]
+
+
+def test_out_may_be_under_the_home_folder(tmp_path, envs, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "demos").write_bytes(TAKE)
+    record(Args(Path("~/demos"), takes=1), operated(lambda window: iter([])))
+    assert capsys.readouterr().out == f"takes in {tmp_path / 'demos'}: 1\n"
 
 
 def test_two_recorders_cannot_share_a_file(tmp_path):
@@ -236,6 +307,10 @@ def test_two_recorders_cannot_share_a_file(tmp_path):
 
 def test_without_a_display_the_command_says_so(tmp_path):
     command = [sys.executable, record_demos.__file__, "--out", tmp_path / "demos"]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"MPLBACKEND": "agg"})
-    assert done.returncode == 1 and done.stderr.splitlines()[-1].startswith("error: cannot open a window")
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"MPLBACKEND": "agg"}
+    )
+    assert done.returncode == 1 and done.stderr.splitlines()[-1].startswith(
+        "error: cannot open a window"
+    )
     assert not list(tmp_path.iterdir())

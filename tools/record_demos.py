@@ -10,6 +10,7 @@ import contextlib
 import fcntl
 import json
 import os
+import stat
 import sys
 import time
 from dataclasses import dataclass
@@ -23,7 +24,17 @@ import tyro
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import teacher_sac
-from teacher_sac import CONTROL_HZ, InputError, LiftEnv, Observation, Take, read_takes, record_take, require
+from teacher_sac import (
+    CONTROL_HZ,
+    InputError,
+    LiftEnv,
+    Observation,
+    Take,
+    lifts,
+    record_take,
+    require,
+    tell,
+)
 
 
 @dataclass
@@ -44,7 +55,24 @@ class Args:
     """for the object's starting poses"""
 
 
-# ---- The recording -----------------------------------------------------------------------------------------
+LIMITS = {"takes": (1, 10**5), "max_steps": (1, 10**5), "seed": teacher_sac.RUN_LIMITS["seed"]}
+WINDOW_IMAGE_SIZE = 150
+
+
+# ---- The recording -------------------------------------------------------------------------------
+
+
+def check_out(path: Path) -> Path:
+    """The copies that runs and sweeps keep of a recording must stay as they are."""
+    path = teacher_sac.user_path(path)
+    target = path.resolve()
+    in_run_folder = (target.parent / "args.json").exists()
+    belongs_to_run = in_run_folder and target.name in teacher_sac.RUN_FILES
+    require(not belongs_to_run, f"{path} belongs to a run; name another file")
+    if path.exists():
+        require(path.is_file(), f"{path} is not a file")
+        require(path.stat().st_mode & stat.S_IWUSR, f"{path} is read-only; name another file")
+    return path
 
 
 def continue_recording(file: BinaryIO, task: str) -> int:
@@ -53,26 +81,35 @@ def continue_recording(file: BinaryIO, task: str) -> int:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise InputError(f"another recorder is writing to {file.name}") from None
-    file.seek(0)
-    lines, newline, tail = file.read().rpartition(b"\n")
-    cut = is_cut_take(tail)
-    count = len(read_takes(file.name, task)) if lines.strip() or (tail and not cut) else 0
+    whole, cut = split_off_cut_take(teacher_sac.recording_bytes(file.name))
+    count = len(teacher_sac.parse_takes(whole, file.name, task)) if as_text(whole) else 0
     if cut:
-        with open(f"{file.name}.cut", "ab") as scraps:
-            append(scraps, tail + b"\n")
-        file.truncate(len(lines + newline))
-        print(f"moved a take that was cut short to {scraps.name}")
-    elif tail:  # it must be a whole take, which lacks only its newline
-        whole = count > sum(bool(line.strip()) for line in lines.splitlines())
-        require(whole or tail.isspace(), f"{file.name} ends with a line that is not a take")
+        keep_cut_take(cut, Path(f"{file.name}.cut"))
+        file.truncate(len(whole))
+    if whole and not whole.endswith(b"\n"):
         append(file, b"\n")
     return count
 
 
-def is_cut_take(line: bytes) -> bool:
-    """A take is one flat JSON object, so only a whole one has a closing brace."""
-    opening = b'{"format_version"'
-    return bool(line) and opening.startswith(line[: len(opening)]) and b"}" not in line
+def split_off_cut_take(recording: bytes) -> tuple[bytes, bytes]:
+    """The whole takes, and any that a crash cut short. After `cat`, they may share a line."""
+    end = max(recording.rfind(b"}"), recording.rfind(b"\n")) + 1
+    if teacher_sac.is_cut_take(as_text(recording[end:])):
+        return recording[:end], recording[end:]
+    return recording, b""
+
+
+def as_text(content: bytes) -> str:
+    return content.decode("utf-8-sig", errors="replace").strip()
+
+
+def keep_cut_take(cut: bytes, path: Path) -> None:
+    with path.open("a+b") as file:
+        file.seek(0)
+        only_cut_takes = all(teacher_sac.is_cut_take(as_text(line)) for line in file)
+        require(only_cut_takes, f"{path} is needed for a take that was cut short; move it away")
+        append(file, cut + b"\n")
+    tell(f"moved a take that was cut short to {path}")
 
 
 def append(file: BinaryIO, content: bytes) -> None:
@@ -81,19 +118,23 @@ def append(file: BinaryIO, content: bytes) -> None:
     os.fsync(file.fileno())
 
 
-# ---- Controls ----------------------------------------------------------------------------------------------
+# ---- Controls ------------------------------------------------------------------------------------
 # Each gives a push (x, y, z, yaw) in the robot's frame, and the commands since it was last read.
 # The operator looks through the front camera, which faces the robot: away is -x, and left is -y.
 Reading = tuple[np.ndarray, set[str]]
 AXIS_KEYS = (("down", "up"), ("right", "left"), ("w", "s"), ("a", "d"))  # towards +, towards -
 COMMAND_KEYS = {" ": "grip", "enter": "keep", "backspace": "drop", "escape": "quit"}
-LEGEND = "arrows: move    W, S: up, down    A, D: turn    Space: grip    Backspace: drop    Esc: quit"
+LEGEND = (
+    "arrows: move    W, S: up, down    A, D: turn    Space: grip    Backspace: drop    Esc: quit"
+)
+KEEP_OR_DROP = "Enter or left button keeps it; Backspace or right button drops it."
 BUTTONS = ({"grip", "keep"}, {"drop"})  # left and right
 DEAD_ZONE = 0.1
+MAX_REPORTS = 1000  # read from the SpaceMouse in one step
 
 
 class Keyboard:
-    """A release counts only after the next read, so no tap is lost, and auto-repeat is one long press."""
+    """A release counts only after the next read, so no tap is lost and auto-repeat is one press."""
 
     def __init__(self, canvas: Any) -> None:
         self.down: set[str] = set()
@@ -114,9 +155,10 @@ class Keyboard:
         self.released.discard(key)
 
     def read(self) -> Reading:
-        push = np.array([(plus in self.down) - (minus in self.down) for plus, minus in AXIS_KEYS], float)
+        push = np.array([(plus in self.down) - (minus in self.down) for plus, minus in AXIS_KEYS])
         self.down -= self.released
-        commands, self.commands = self.commands, set()
+        commands = self.commands
+        self.commands = set()
         return push, commands
 
 
@@ -130,23 +172,29 @@ class SpaceMouse:
             raise InputError("--spacemouse needs `pip install pyspacemouse`") from None
         except RuntimeError as error:
             reason = " ".join(str(error).split())
-            raise InputError(f"cannot open the SpaceMouse ({reason}); see docs/demonstrations.md") from None
-        self.stamp, self.buttons = -1.0, [0, 0]
+            raise InputError(
+                f"cannot open the SpaceMouse ({reason}); see docs/demonstrations.md"
+            ) from None
+        self.stamp = -1.0
+        self.buttons = [0, 0]
 
     def read(self) -> Reading:
-        """The device queues many reports a step. The last has the push, but a click can be in any."""
+        """Many reports queue up in a step. The last has the push, but a click can be in any."""
         commands: set[str] = set()
-        for _ in range(1000):
+        for _ in range(MAX_REPORTS):
             try:
                 state = self.device.read()
             except Exception as error:  # easyhid's errors have no narrower base
-                raise InputError(f"lost the SpaceMouse ({error}); the kept takes are safe") from None
+                raise InputError(
+                    f"lost the SpaceMouse ({error}); the kept takes are safe"
+                ) from None
             if state.t == self.stamp:
                 break
             for meaning, before, now in zip(BUTTONS, self.buttons, state.buttons, strict=False):
                 if now and not before:
                     commands |= meaning
-            self.stamp, self.buttons = state.t, list(state.buttons)
+            self.stamp = state.t
+            self.buttons = list(state.buttons)
         push = np.clip([-state.x, -state.y, state.z, state.yaw], -1, 1)
         return np.sign(push) * np.maximum(abs(push) - DEAD_ZONE, 0) / (1 - DEAD_ZONE), commands
 
@@ -160,8 +208,9 @@ class Window:
     def __init__(self, mouse: SpaceMouse | None = None) -> None:
         with plt.rc_context({"toolbar": "none"}):
             self.figure = plt.figure("record_demos", figsize=(9, 3.8))
-        self.picture = self.figure.add_axes((0, 0.1, 1, 0.79)).imshow(np.zeros((1, 3)), interpolation="nearest")
-        self.picture.axes.set_axis_off()
+        axes = self.figure.add_axes((0, 0.1, 1, 0.79))
+        axes.set_axis_off()
+        self.picture = axes.imshow(np.zeros((1, 3)), interpolation="nearest")
         self.status = self.figure.text(0.5, 0.93, "", ha="center", size="large")
         self.figure.text(0.5, 0.035, LEGEND, ha="center")
         self.controls: list[Keyboard | SpaceMouse] = [Keyboard(self.figure.canvas)]
@@ -189,7 +238,7 @@ class Window:
             self.figure.canvas.flush_events()  # the keys pressed meanwhile
 
 
-# ---- Takes -------------------------------------------------------------------------------------------------
+# ---- Takes ---------------------------------------------------------------------------------------
 
 
 class Quit(Exception):
@@ -214,10 +263,11 @@ def perform_take(env: LiveEnv, window: Window, speed: float, seed: int, title: s
     gripper = 1.0  # open
 
     def choose_action() -> np.ndarray:
-        """Time stands still until there is something to do, so that hesitation is not demonstrated."""
+        """Time stands still until there is something to do, so hesitation is not demonstrated."""
         nonlocal gripper
         while True:
-            push, commands = window.tick(env.frames, f"{title}, step {env.steps} of {env.max_steps}")
+            status = f"{title}, step {env.steps} of {env.max_steps}"
+            push, commands = window.tick(env.frames, status)
             if "drop" in commands:
                 raise Drop
             if "grip" in commands:
@@ -227,8 +277,8 @@ def perform_take(env: LiveEnv, window: Window, speed: float, seed: int, title: s
 
     with contextlib.suppress(Drop):
         take = record_take(env, choose_action, seed)
-        question = f"{title}: lifted. Enter or left button keeps it; Backspace or right button drops it."
-        while any(take["rewards"]):
+        question = f"{title}: lifted. {KEEP_OR_DROP}"
+        while lifts(take):
             _, commands = window.tick(env.frames, question)
             if commands & {"keep", "drop"}:
                 return None if "drop" in commands else take
@@ -236,36 +286,45 @@ def perform_take(env: LiveEnv, window: Window, speed: float, seed: int, title: s
 
 
 def record(args: Args, window: Window) -> None:
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    limits: Any = {"max_steps": args.max_steps, "max_lifted_steps": teacher_sac.Args.lifted_steps}
-    with args.out.open("a+b") as file, LiveEnv(args.task, cams=3, image_size=150, **limits) as env:
+    out = check_out(args.out)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        out.open("a+b") as file,
+        LiveEnv(
+            args.task,
+            cams=3,
+            image_size=WINDOW_IMAGE_SIZE,
+            max_steps=args.max_steps,
+            max_lifted_steps=teacher_sac.Args.lifted_steps,
+        ) as env,
+    ):
         count = continue_recording(file, args.task)
         rng = np.random.default_rng([args.seed, count])  # a continued recording meets new poses
         with contextlib.suppress(Quit, KeyboardInterrupt):
             while count < args.takes:
                 title = f"take {count + 1} of {args.takes}"
-                take = perform_take(env, window, args.speed, int(rng.integers(2**62)), title)
+                seed = int(rng.integers(teacher_sac.MAX_TRAINING_SEED))
+                take = perform_take(env, window, args.speed, seed, title)
                 if take:
                     append(file, json.dumps(take).encode() + b"\n")
                     count += 1
-                print(f"{title}: {'kept' if take else 'dropped'}", flush=True)
-    print(f"takes in {args.out}: {count}")
+                tell(f"{title}: {'kept' if take else 'dropped'}")
+    tell(f"takes in {out}: {count}")
 
 
 def main(args: Args) -> None:
-    require(args.takes > 0 and args.max_steps > 0, "--takes and --max-steps must be at least 1")
+    teacher_sac.check_limits(args, LIMITS)
     require(0 < args.speed <= 1, "--speed must be above 0 and at most 1")
-    require(args.seed >= 0, "--seed must not be negative")
+    check_out(args.out)
     with contextlib.closing(SpaceMouse()) if args.spacemouse else contextlib.nullcontext() as mouse:
         window = Window(mouse)
-        on_screen = window.figure.canvas.required_interactive_framework
-        require(on_screen, "cannot open a window: the recorder needs a display, and Tk or Qt for matplotlib")
+        require(
+            window.figure.canvas.required_interactive_framework,
+            "cannot open a window: the recorder needs a display, and Tk or Qt for matplotlib",
+        )
         plt.show(block=False)
         record(args, window)
 
 
 if __name__ == "__main__":
-    try:
-        main(tyro.cli(Args, description=__doc__))
-    except (InputError, OSError) as error:
-        sys.exit(f"error: {error}")
+    teacher_sac.run_script(lambda: main(tyro.cli(Args, description=__doc__)))
