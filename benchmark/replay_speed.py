@@ -60,7 +60,10 @@ def milliseconds(work: Callable[[], object], seconds: float) -> float:
 
 def in_turns(works: dict[str, Callable[[], object]], seconds: float) -> dict[str, float]:
     """Times each in several short turns, so that a slow spell of the machine does not bend their ratios."""
-    rounds = [{name: milliseconds(work, seconds / TURNS) for name, work in works.items()} for _ in range(TURNS)]
+    rounds = [
+        {name: milliseconds(work, seconds / TURNS) for name, work in works.items()}
+        for _ in range(TURNS)
+    ]
     return {name: statistics.median(times[name] for times in rounds) for name in works}
 
 
@@ -79,7 +82,9 @@ class Buffer:
     """the images and next images of BATCH transitions"""
 
 
-def full_buffer(capacity: int, cameras: int, pixels: int, augment: bool) -> tuple[Any, Callable[[], None]]:
+def full_buffer(
+    capacity: int, cameras: int, pixels: int, augment: bool
+) -> tuple[Any, Callable[[], None]]:
     """One of our buffers, and the function that filled it."""
     images = noise(ENVS, cameras, pixels, pixels, 3)
     pad, jitter = (PAD, JITTER) if augment else (0, 0)
@@ -98,14 +103,20 @@ def copy_only(buffer: replay.ReplayBuffer, batch: int) -> Callable[[], object]:
     frames, rng = buffer.state_dict()["images"], np.random.default_rng(0)
     out = np.empty((2 * batch, *frames.shape[1:]), np.uint8)
     # In its default mode, take() would copy through a temporary.
-    return lambda: frames.take(rng.integers(len(frames), size=len(out)), axis=0, out=out, mode="clip")
+    return lambda: frames.take(
+        rng.integers(len(frames), size=len(out)), axis=0, out=out, mode="clip"
+    )
 
 
 def stable_baselines3(capacity: int, frames_once: bool) -> Buffer:
     from gymnasium.spaces import Box
     from stable_baselines3.common.buffers import ReplayBuffer
 
-    images, action, zeros = noise(ENVS, CAMERAS * 3, PIXELS, PIXELS), np.zeros((ENVS, ACTION)), np.zeros(ENVS)
+    images, action, zeros = (
+        noise(ENVS, CAMERAS * 3, PIXELS, PIXELS),
+        np.zeros((ENVS, ACTION)),
+        np.zeros(ENVS),
+    )
     buffer = ReplayBuffer(
         capacity,
         Box(0, 255, images.shape[1:], np.uint8),
@@ -126,7 +137,11 @@ def stable_baselines3(capacity: int, frames_once: bool) -> Buffer:
 def cpprb(capacity: int, frames_once: bool) -> Buffer:
     from cpprb import ReplayBuffer
 
-    images, action, zeros = noise(ENVS, CAMERAS * 3, PIXELS, PIXELS), np.zeros((ENVS, ACTION)), np.zeros(ENVS)
+    images, action, zeros = (
+        noise(ENVS, CAMERAS * 3, PIXELS, PIXELS),
+        np.zeros((ENVS, ACTION)),
+        np.zeros(ENVS),
+    )
     frame = {"shape": images.shape[1:], "dtype": np.uint8}
     layout = {"obs": frame, "act": {"shape": ACTION}, "rew": {}, "done": {}}
     if frames_once:
@@ -138,7 +153,9 @@ def cpprb(capacity: int, frames_once: bool) -> Buffer:
         batch = buffer.sample(BATCH)
         return batch["obs"], batch["next_obs"]
 
-    return Buffer(lambda: buffer.add(obs=images, next_obs=images, act=action, rew=zeros, done=zeros), sample)
+    return Buffer(
+        lambda: buffer.add(obs=images, next_obs=images, act=action, rew=zeros, done=zeros), sample
+    )
 
 
 def torchrl(capacity: int, frames_once: bool) -> Buffer:
@@ -168,10 +185,16 @@ def batched_torch(images: torch.Tensor) -> torch.Tensor:
     """Tuned by hand: it shifts while still uint8, and folds the three jitters into one map, as we do."""
     count, _, height, width = images.shape
     dy, dx = torch.randint(2 * PAD + 1, (2, count))
-    windows = torch.nn.functional.pad(images, [PAD] * 4, "replicate").unfold(2, height, 1).unfold(3, width, 1)
+    windows = (
+        torch.nn.functional.pad(images, [PAD] * 4, "replicate")
+        .unfold(2, height, 1)
+        .unfold(3, width, 1)
+    )
     values = windows[torch.arange(count), :, dy, dx].flatten(2).float()
     b, c, s = torch.empty(3, count, 1, 1).uniform_(1 - JITTER, 1 + JITTER)
-    grey = torch.add(0.299 * values[:, :1], values[:, 1:2], alpha=0.587).add_(values[:, 2:], alpha=0.114)
+    grey = torch.add(0.299 * values[:, :1], values[:, 1:2], alpha=0.587).add_(
+        values[:, 2:], alpha=0.114
+    )
     mean = grey.mean(2, keepdim=True)
     offset = grey.mul_(b * c * (1 - s)).add_(b * (1 - c) * mean)
     return values.mul_(b * c * s).add_(offset).clamp_(0, 255).view(images.shape)
@@ -192,12 +215,17 @@ def torchvision_augmentation() -> Augmentation:
 
     # torchvision makes one draw for a whole batch, so it has to go image by image.
     one_image = v2.Compose(
-        [v2.RandomCrop(PIXELS, padding=PAD, padding_mode="edge"), v2.ColorJitter(JITTER, JITTER, JITTER)]
+        [
+            v2.RandomCrop(PIXELS, padding=PAD, padding_mode="edge"),
+            v2.ColorJitter(JITTER, JITTER, JITTER),
+        ]
     )
     return lambda images: torch.stack([one_image(image) for image in images])
 
 
-def augment_batch(pair: tuple[Any, Any], augmentation: Augmentation, chunk: int) -> list[torch.Tensor]:
+def augment_batch(
+    pair: tuple[Any, Any], augmentation: Augmentation, chunk: int
+) -> list[torch.Tensor]:
     """Small chunks keep the float intermediates in cache."""
     images = [torch.as_tensor(frames).reshape(-1, 3, PIXELS, PIXELS) for frames in pair]
     return [augmentation(part) for frames in images for part in frames.split(chunk)]
@@ -211,7 +239,9 @@ def time_ours(args: Args) -> dict[str, float]:
     augmented, add_with_jitter = full_buffer(args.capacity, CAMERAS, PIXELS, augment=True)
     adding = in_turns({"add": add, "add_with_jitter": add_with_jitter}, args.seconds)
 
-    images = noise(2 * BATCH * CAMERAS, PIXELS, PIXELS, 3)  # as many as a batch of transitions holds
+    images = noise(
+        2 * BATCH * CAMERAS, PIXELS, PIXELS, 3
+    )  # as many as a batch of transitions holds
     reading: dict[str, Callable[[], object]] = {
         "sample": partial(plain.sample_transitions, BATCH),
         "sample_augmented": partial(augmented.sample_transitions, BATCH),
@@ -228,7 +258,9 @@ def time_peers(args: Args) -> dict[str, Any]:
     if args.torchvision:
         options["torchvision"] = torchvision_augmentation()
     alone = {
-        (name, chunk): milliseconds(partial(augment_batch, pair, options[name], chunk), args.seconds)
+        (name, chunk): milliseconds(
+            partial(augment_batch, pair, options[name], chunk), args.seconds
+        )
         for name, chunk in itertools.product(options, (16, 64, BATCH * CAMERAS))
     }
     best, best_chunk = min(alone, key=lambda key: alone[key])
@@ -266,7 +298,9 @@ def time_peers(args: Args) -> dict[str, Any]:
     packages = ("stable-baselines3", "cpprb", "torchrl", *options)
     return {
         "versions": {name: version(name) for name in packages},
-        "augmentation_alone": {name: min(t for (n, _), t in alone.items() if n == name) for name in options},
+        "augmentation_alone": {
+            name: min(t for (n, _), t in alone.items() if n == name) for name in options
+        },
         "augmentation_used": f"{best}, {best_chunk} images at a time",
         "buffers": buffers,
     }
@@ -281,7 +315,9 @@ def time_grid(args: Args) -> list[dict[str, float]]:
             ours = milliseconds(partial(buffer.sample_transitions, batch), args.seconds / 5)
             copy = milliseconds(copy_only(buffer, batch), args.seconds / 5)
             case = {"capacity": capacity, "cameras": cameras, "pixels": pixels, "batch": batch}
-            rows.append(case | {"sample_augmented": ours, "copy_only": copy, "ratio": round(ours / copy, 2)})
+            rows.append(
+                case | {"sample_augmented": ours, "copy_only": copy, "ratio": round(ours / copy, 2)}
+            )
             print(*(f"{key} {value:<7}" for key, value in rows[-1].items()))
     return rows
 

@@ -40,4 +40,6 @@ def recolour(image, brightness, contrast, saturation):
 def augment(images, random, pad, jitter):
     draws = [draw(random, pad, jitter) for _ in images]
     pairs = zip(images, draws, strict=True)
-    return np.stack([shift(recolour(image, *factors), *offset) for image, (offset, factors) in pairs])
+    return np.stack(
+        [shift(recolour(image, *factors), *offset) for image, (offset, factors) in pairs]
+    )

@@ -25,7 +25,9 @@ def test_matches_the_model_at_any_size(jitter):
     # One row of 1 to 200 pixels ends at every place in a block; 150x150 overflows a 16-bit sum of bytes.
     sizes = [(1, width) for width in range(1, 200)] + [(84, 84), (83, 84), (150, 150), (9, 1)]
     for seed, size in enumerate(sizes + rng.integers(1, 40, (40, 2)).tolist()):
-        error = error_against_model(noise(2, *size, 3, seed=seed), int(rng.integers(0, 7)), jitter, seed)
+        error = error_against_model(
+            noise(2, *size, 3, seed=seed), int(rng.integers(0, 7)), jitter, seed
+        )
         assert np.abs(error).max() <= (model.TOLERANCE if jitter else 0), size
 
 

@@ -29,10 +29,14 @@ def test_a_command_parses(words):
     while re.fullmatch(r"[A-Z_]+=.*", words[0]):
         words = words[1:]
     if words[0] == "pip":
-        extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-        assert {name for names in re.findall(r"\.\[(.*?)\]", " ".join(words)) for name in names.split(",")} <= set(
-            extras
-        )
+        extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+            "optional-dependencies"
+        ]
+        assert {
+            name
+            for names in re.findall(r"\.\[(.*?)\]", " ".join(words))
+            for name in names.split(",")
+        } <= set(extras)
     elif words[0] != "python":
         assert (
             words[0] in {"pytest", "cp", "conda", "sudo", "launch_robot.py", "launch_gripper.py"}

@@ -28,7 +28,9 @@ def make(capacity=64, **options):
 def add(buffer, ids, **options):
     """Adds flat frames that show their id, which is also stored as a field."""
     ids = np.atleast_1d(ids)
-    images = np.broadcast_to((ids % 256).astype(np.uint8).reshape(-1, 1, 1, 1, 1), (len(ids), *SHAPE))
+    images = np.broadcast_to(
+        (ids % 256).astype(np.uint8).reshape(-1, 1, 1, 1, 1), (len(ids), *SHAPE)
+    )
     buffer.add(images, id=ids[:, None].astype(np.float32), **options)
 
 
@@ -48,7 +50,12 @@ def ids_of(batch, prefix=""):
 def transitions(buffer, draws=2000):
     """Every distinct (id, next id, return, discount) that comes up."""
     batch = buffer.sample_transitions(draws)
-    columns = ids_of(batch), ids_of(batch, "next_"), batch["reward"].tolist(), batch["discount"].tolist()
+    columns = (
+        ids_of(batch),
+        ids_of(batch, "next_"),
+        batch["reward"].tolist(),
+        batch["discount"].tolist(),
+    )
     return set(zip(*columns, strict=True))
 
 
@@ -57,7 +64,9 @@ def pairs(buffer):
 
 
 def same(first, second):
-    return first.keys() == second.keys() and all(np.array_equal(first[key], second[key]) for key in first)
+    return first.keys() == second.keys() and all(
+        np.array_equal(first[key], second[key]) for key in first
+    )
 
 
 def copied(state):
@@ -67,7 +76,9 @@ def copied(state):
 def noisy(**options):
     """An augmenting buffer that has wrapped around, and the 50 frames that were added to it."""
     frames = np.random.default_rng(0).integers(0, 256, (50, 2, 12, 14, 3), dtype=np.uint8)
-    frames //= np.arange(100, dtype=np.uint8).reshape(50, 2, 1, 1, 1) % 7 + 1  # so that their means differ
+    frames //= (
+        np.arange(100, dtype=np.uint8).reshape(50, 2, 1, 1, 1) % 7 + 1
+    )  # so that their means differ
     buffer = make(32, image_shape=frames.shape[1:], n_step=3, pad=3, jitter=0.4, **options)
     for ids in np.arange(50).reshape(25, 2):
         buffer.add(frames[ids], id=ids[:, None] * 1.0, reward=ids, final=ids % 11 == 0)
@@ -106,7 +117,9 @@ class Model:
                 *steps, (last, _, terminal) = episode[start : start + self.n_step + 1]
                 total = sum(self.gamma**k * reward for k, (_, reward, _) in enumerate(steps))
                 if steps[0][0] in self.stored():
-                    found.add((steps[0][0], last, total, 0 if terminal else self.gamma ** len(steps)))
+                    found.add(
+                        (steps[0][0], last, total, 0 if terminal else self.gamma ** len(steps))
+                    )
         return found
 
 
@@ -114,7 +127,10 @@ class Model:
 def test_random_histories_match_the_model(seed):
     rng = np.random.default_rng(seed)
     capacity, n_step, envs = int(rng.integers(1, 25)), int(rng.integers(1, 5)), 1
-    buffer, model = make(capacity, n_step=n_step, gamma=0.5, seed=seed), Model(capacity, n_step, 0.5)
+    buffer, model = (
+        make(capacity, n_step=n_step, gamma=0.5, seed=seed),
+        Model(capacity, n_step, 0.5),
+    )
     for _ in range(50):
         if rng.random() < 0.15:
             envs = int(rng.integers(1, min(capacity, 5) + 1))
@@ -160,14 +176,21 @@ def test_no_transition_joins_two_episodes():
 def test_no_sample_crosses_the_write_head_or_shows_an_overwritten_frame():
     buffer = make(8, n_step=3)
     play(buffer, range(21), end=None)
-    assert {row[:2] for row in transitions(buffer, 10_000)} == {(i, min(i + 3, 20)) for i in range(13, 20)}
+    assert {row[:2] for row in transitions(buffer, 10_000)} == {
+        (i, min(i + 3, 20)) for i in range(13, 20)
+    }
 
 
 def test_n_step_returns_stop_at_the_end_of_the_episode():
     buffer = make(n_step=3, gamma=0.5)
     play(buffer, [0, 1, 2, 3], [1, 2, 4, 50])
     play(buffer, [4, 5], [100, 50])
-    assert transitions(buffer) == {(0, 3, 3, 0.125), (1, 3, 4, 0.25), (2, 3, 4, 0.5), (4, 5, 100, 0.5)}
+    assert transitions(buffer) == {
+        (0, 3, 3, 0.125),
+        (1, 3, 4, 0.25),
+        (2, 3, 4, 0.5),
+        (4, 5, 100, 0.5),
+    }
 
 
 def test_very_short_and_very_long_episodes():
@@ -212,7 +235,9 @@ def test_sampling_is_uniform(method, choices):
 
 @pytest.mark.parametrize("added", [1, 7, 10, 14])
 @pytest.mark.parametrize(("batch_size", "consecutive"), [(12, 3), (13, 4), (5, 2**62), (60, 25)])
-def test_consecutive_rows_follow_a_drawn_one_in_the_order_of_storage(added, batch_size, consecutive):
+def test_consecutive_rows_follow_a_drawn_one_in_the_order_of_storage(
+    added, batch_size, consecutive
+):
     buffer, twin = make(10), make(10)
     for row in range(added):
         add(buffer, row)
@@ -249,7 +274,10 @@ def test_each_consecutive_row_gets_its_own_draw_of_the_augmentation():
 
 def test_keys_shapes_and_dtypes():
     buffer = make(fields={"joints": 7, "action": 5})
-    joints, action = np.arange(14, dtype=np.float32).reshape(2, 1, 7), -np.arange(10.0).reshape(2, 1, 5)
+    joints, action = (
+        np.arange(14, dtype=np.float32).reshape(2, 1, 7),
+        -np.arange(10.0).reshape(2, 1, 5),
+    )
     for i in range(2):
         buffer.add(np.zeros((1, *SHAPE), np.uint8), reward=[1], joints=joints[i], action=action[i])
     assert buffer.sample(3).keys() == {"images", "joints", "action"}
@@ -269,7 +297,9 @@ def test_every_image_gets_its_own_draw_of_the_augmentation():
     for i in range(40):
         next(random)  # this draw chose the row
         for prefix in ("", "next_"):
-            expected = augment_model.augment(frames[int(batch[prefix + "id"][i, 0])], random, 3, 0.4)
+            expected = augment_model.augment(
+                frames[int(batch[prefix + "id"][i, 0])], random, 3, 0.4
+            )
             assert np.abs(batch[prefix + "images"][i] - expected).max() <= augment_model.TOLERANCE
 
 
@@ -316,7 +346,9 @@ def test_changing_a_batch_or_an_input_leaves_the_buffer_alone():
 
 def test_a_seed_gives_the_batches_and_the_state_that_it_gave_in_the_first_release():
     random = augment_model.splitmix64(0)
-    frames = np.array([next(random) % 256 for _ in range(12 * 2 * 21 * 23 * 3)], np.uint8).reshape(12, 2, 21, 23, 3)
+    frames = np.array([next(random) % 256 for _ in range(12 * 2 * 21 * 23 * 3)], np.uint8).reshape(
+        12, 2, 21, 23, 3
+    )
     buffer = make(10, image_shape=frames.shape[1:], n_step=2, pad=4, jitter=1.0, seed=3)
     for ids in np.arange(12).reshape(6, 2):
         buffer.add(frames[ids], id=ids[:, None] * 1.0, reward=ids, final=ids == 7)
@@ -368,7 +400,10 @@ def test_torch_shares_batches_and_saves_the_state(tmp_path):
     buffer, _ = noisy()
     for array in buffer.sample_transitions(4).values():
         assert array.flags.writeable and torch.from_numpy(array).data_ptr() == array.ctypes.data
-    torch.save({key: torch.from_numpy(array) for key, array in buffer.state_dict().items()}, tmp_path / "state")
+    torch.save(
+        {key: torch.from_numpy(array) for key, array in buffer.state_dict().items()},
+        tmp_path / "state",
+    )
     restored, _ = noisy(seed=5)
     restored.load_state_dict(torch.load(tmp_path / "state", weights_only=True))
     assert same(restored.sample_transitions(8), buffer.sample_transitions(8))
@@ -403,7 +438,9 @@ def batches_of_a_family(seed, threads):
         multiprocessing.current_process().daemon = False  # or it may have no children
         return in_forked_child(batch)
 
-    return [in_forked_child(work) for work in (batch, batch, grandchild_batch, grandchild_batch)] + [batch()]
+    return [
+        in_forked_child(work) for work in (batch, batch, grandchild_batch, grandchild_batch)
+    ] + [batch()]
 
 
 @may_fork
@@ -427,7 +464,9 @@ def test_a_forked_process_can_restore_a_saved_stream():
 
 
 @may_fork
-@pytest.mark.skipif("libasan" in os.environ.get("LD_PRELOAD", ""), reason="its malloc can hang after such a fork")
+@pytest.mark.skipif(
+    "libasan" in os.environ.get("LD_PRELOAD", ""), reason="its malloc can hang after such a fork"
+)
 def test_a_fork_waits_for_a_call_in_another_thread():
     buffer, _ = noisy(threads=2)
     stop = threading.Event()
@@ -458,12 +497,18 @@ def test_torch_data_loader_workers_give_distinct_batches_in_every_epoch(persiste
             return (buffer.sample(8) for _ in range(5))
 
     loader = torch.utils.data.DataLoader(
-        Batches(), batch_size=None, num_workers=2, multiprocessing_context="fork", persistent_workers=persistent
+        Batches(),
+        batch_size=None,
+        num_workers=2,
+        multiprocessing_context="fork",
+        persistent_workers=persistent,
     )
     assert len({batch["images"].numpy().tobytes() for _ in range(3) for batch in loader}) == 30
 
 
-@pytest.mark.parametrize("call", ["buffer.sample(64)", "buffer.add(frames)", "augment(frames[0], **options)"])
+@pytest.mark.parametrize(
+    "call", ["buffer.sample(64)", "buffer.add(frames)", "augment(frames[0], **options)"]
+)
 def test_python_can_exit_while_a_daemon_thread_is_in_a_call(call):
     code = f"""
 import threading
@@ -490,7 +535,8 @@ assert running.wait(60)
 
 
 @pytest.mark.parametrize(
-    "duplicate", [copy.copy, copy.deepcopy, pickle.dumps, lambda buffer: pickle.dumps(buffer, protocol=0)]
+    "duplicate",
+    [copy.copy, copy.deepcopy, pickle.dumps, lambda buffer: pickle.dumps(buffer, protocol=0)],
 )
 def test_copying_and_pickling_are_refused_with_the_alternative(duplicate):
     with pytest.raises(TypeError, match="state_dict"):
@@ -557,7 +603,11 @@ def test_a_second_init_is_refused_and_changes_nothing():
 @pytest.mark.parametrize("name", ["action", "reward"])
 def test_a_value_that_is_not_finite_is_refused_and_changes_nothing(name, value):
     buffer = make(4, fields={"action": 3})
-    rows = {"images": np.ones((2, *SHAPE), np.uint8), "action": np.ones((2, 3)), "reward": np.ones(2)}
+    rows = {
+        "images": np.ones((2, *SHAPE), np.uint8),
+        "action": np.ones((2, 3)),
+        "reward": np.ones(2),
+    }
     buffer.add(**rows)
     before = copied(buffer.state_dict())
     spoiled = copied(rows)
@@ -566,7 +616,12 @@ def test_a_value_that_is_not_finite_is_refused_and_changes_nothing(name, value):
         buffer.add(**spoiled)
     assert same(buffer.state_dict(), before)
     buffer.add(**rows)
-    assert buffer.state_dict()["successor"].tolist() == [2, 3, -1, -1]  # the episodes are still open
+    assert buffer.state_dict()["successor"].tolist() == [
+        2,
+        3,
+        -1,
+        -1,
+    ]  # the episodes are still open
 
 
 def test_torch_tensors_are_read_unless_they_need_a_gradient():
@@ -574,7 +629,9 @@ def test_torch_tensors_are_read_unless_they_need_a_gradient():
     buffer = make()
     images = torch.full((1, 2, 3, 5, 6), 7, dtype=torch.uint8).permute(0, 1, 3, 4, 2)
     for final in (False, True):
-        buffer.add(images, id=torch.tensor([[7.0]]), reward=torch.tensor([2]), final=torch.tensor([final]))
+        buffer.add(
+            images, id=torch.tensor([[7.0]]), reward=torch.tensor([2]), final=torch.tensor([final])
+        )
     with pytest.raises(TypeError, match="id must be an array"):
         buffer.add(images, id=torch.ones(1, 1, requires_grad=True))
     assert transitions(buffer) == {(7, 7, 2, np.float32(0.99).item())}
@@ -620,7 +677,11 @@ def test_strided_views_are_read_correctly():
 )
 def test_bad_rows_are_named_and_not_stored(change, error, message):
     buffer = make(image_shape=(1, 84, 84, 3), fields={"action": 5})
-    rows = {"images": np.ones((2, 1, 84, 84, 3), np.uint8), "action": np.ones((2, 5)), "reward": np.ones(2)}
+    rows = {
+        "images": np.ones((2, 1, 84, 84, 3), np.uint8),
+        "action": np.ones((2, 5)),
+        "reward": np.ones(2),
+    }
     with pytest.raises(error, match=message):
         buffer.add(**rows | change)
     assert len(buffer) == 0
@@ -809,7 +870,9 @@ def test_a_bad_state_is_named_and_changes_nothing(change, message):
     source, buffer = make(8), make(8)
     play(source, [1, 2, 3])
     play(buffer, [7, 8])
-    state = {key: value for key, value in (source.state_dict() | change).items() if value is not None}
+    state = {
+        key: value for key, value in (source.state_dict() | change).items() if value is not None
+    }
     with pytest.raises((ValueError, TypeError), match=message):
         buffer.load_state_dict(state)
     assert pairs(buffer) == {(7, 8)}

@@ -23,7 +23,12 @@ def command(script, *flags):
 def run(script, *flags, **options):
     environment = os.environ | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     return subprocess.run(
-        command(script, *flags), capture_output=True, text=True, env=environment, timeout=300, **options
+        command(script, *flags),
+        capture_output=True,
+        text=True,
+        env=environment,
+        timeout=300,
+        **options,
     )
 
 
@@ -36,7 +41,9 @@ def succeed(script, *flags, **options):
 def refusal(script, *flags, **options):
     """The one line that a refused command prints, apart from PyBullet's own greeting."""
     result = run(script, *flags, **options)
-    lines = [line for line in result.stderr.splitlines() if not line.startswith("pybullet build time")]
+    lines = [
+        line for line in result.stderr.splitlines() if not line.startswith("pybullet build time")
+    ]
     assert result.returncode != 0 and len(lines) == 1, result.stderr
     return lines[0]
 
@@ -50,4 +57,10 @@ def checkpoint(folder):
 
 
 def same_weights(first, second):
-    return all(map(torch.equal, checkpoint(first)["weights"].values(), checkpoint(second)["weights"].values()))
+    return all(
+        map(
+            torch.equal,
+            checkpoint(first)["weights"].values(),
+            checkpoint(second)["weights"].values(),
+        )
+    )
