@@ -22,8 +22,10 @@ from typing import Any
 import numpy as np
 import torch
 import tyro
-from measure import write_result
+from measure import prepare_result, write_result
 from viewdistill import replay
+
+from evaluate import run_script
 
 PAD, JITTER = 4, 0.3
 ENVS, ACTION = 8, 5  # rows in one add, and floats in an action
@@ -323,6 +325,7 @@ def time_grid(args: Args) -> list[dict[str, float]]:
 
 
 def main(args: Args) -> None:
+    prepare_result(args.json)
     torch.set_num_threads(1)
     if platform.libc_ver()[0] == "glibc":
         # Our buffer reuses the memory of dropped batches. Let malloc do the same for the peers.
@@ -355,4 +358,4 @@ def main(args: Args) -> None:
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Args, description=__doc__))
+    run_script(lambda: main(tyro.cli(Args, description=__doc__)))
