@@ -115,45 +115,53 @@ class Args:
     """not in the paper: vary the look of the student's scene and the arm's lag, for a real arm"""
     init: str | None = None
     """not in the paper: start from this student's weights, to train it on or add joint angles"""
-    total_timesteps: int = 66_000
-    """control steps, over all envs"""
+    total_timesteps: int = 36_000
+    """control steps, over all envs; 48000 for the mug, and 66000 with --domain-rand or --paper"""
     teacher_steps: int = 500
     """control steps in which the teacher drives, before the student first does"""
+    teacher_share: float = 0.0
+    """not in the paper: the share of later steps in which the teacher drives"""
     buffer_size: int = 50_000
     """views that the replay buffer keeps"""
-    train_frequency: int = 5
+    train_frequency: int = 4
     """control steps for each update"""
-    batch_size: int = 96
+    batch_size: int = 64
     """views in an update"""
     views_together: int = 1
     """not in the paper: sample this many neighbouring views at a time, for a loss that pairs them"""
-    learning_rate: float = 2e-3
-    """for the first half of the run; it then falls to zero"""
-
+    learning_rate: float = 6e-3
+    """at its peak"""
+    schedule: Literal["triangle", "plateau"] = "triangle"
+    """the rate rises quickly, or holds for half of the run; it then falls to zero"""
+    weight_decay: float = 0.1
+    """of the weight matrices"""
+    layout: Literal["compact", "standard"] = "compact"
+    """departure: the shape of the encoder (paper: standard, the teacher's)"""
     width: int | None = 64
     """departure: channels in the encoder (paper: None, the teacher's)"""
-    episode_steps: int = 36
+    episode_steps: int = 70
     """departure: cut training episodes at this length (paper: 100)"""
     lifted_steps: int = 2
-    """departure: cut most of them after this many lifted steps too (paper: 100)"""
+    """departure: cut them after this many lifted steps too (paper: 100)"""
+    hold_share: float = 0.04
+    """the share of episodes that are not cut at a lift, so that it learns to hold on"""
     views: int = 8
     """departure: store each state from this many random views (paper: 1)"""
+    approach_share: float = 0.5
+    """departure: render only this share of them while the hand is still high (paper: 1)"""
     carry_share: float = 0.25
-    """departure: render only this share of them once the object is off the table (paper: 1)"""
-    teacher_share: float = 0.2
-    """departure: the share of later steps in which the teacher drives (paper: 0)"""
+    """departure: and only this share once the object is off the table (paper: 1)"""
+    action_loss: Literal["smooth-l1", "mse"] = "smooth-l1"
+    """departure: smooth-l1 squares only small errors, so that outliers pull less (paper: mse)"""
     augmentation: float = 0.5
     """departure: the shift and colour jitter, as a share of the teacher's (paper: 1)"""
     early_updates: bool = True
     """departure: update the student during --teacher-steps too (paper: off)"""
 
 
-# >>> augmentation (owner: teacher_sac.py)
-SHIFT_PIXELS = 4  # the teacher's augmentation: each sampled frame moves by up to this much,
-COLOUR_JITTER = 0.2  # and its brightness, contrast and saturation change by up to this share
-# <<< augmentation 84df8c57
 CURRICULUM_EPISODES = 50  # the paper widens the camera's range this often
 MIN_CURRICULUM_STAGES = 3  # a short run widens it more often, to have this many
+PEAK_AT = 0.03  # the fraction of the run over which the learning rate rises
 ADAPTIVE_SUCCESS_RATE = 0.6  # below this, the adaptive curriculum narrows the range again
 
 
@@ -172,6 +180,8 @@ class Distillation(nn.Module):
 
         # Where the paper writes a norm or a sum, we take the mean square, as its text describes.
         action_loss = F.mse_loss(action, batch["teacher_action"])  # Eq. 5
+        if self.args.action_loss == "smooth-l1":  # ours: the same below 0.5, and linear above
+            action_loss = F.smooth_l1_loss(action, batch["teacher_action"], beta=0.5)
         feat_loss = feature_loss(self.args.feat_loss, features, batch["teacher_features"])
         loss = action_loss + self.args.feat_weight * feat_loss
         return loss, as_metrics(loss=loss, distill_loss=action_loss, feature_loss=feat_loss)
@@ -235,17 +245,12 @@ def train(args: Args) -> None:
     teacher = load_teacher(args, teacher_file).to(device)  # frozen
     student = make_student(args, teacher.spec, folder)
     distillation = Distillation(student, args).to(device)
-    optimizer = Muon(distillation.parameters())  # our choice, as the paper names none
+    optimizer = Muon(distillation.parameters(), args.weight_decay)  # the paper names no optimiser
     # B in Algorithm 1. A row is one of the student's views, with the teacher's labels for it.
     replay = ReplayBuffer(
         args.buffer_size,
         image_shape=image_shape(args),
-        fields={
-            "joints": ARM_JOINTS,
-            "teacher_action": ACTION_SIZE,
-            "teacher_features": FEATURES,
-            "state_id": 1,
-        },
+        fields=LABEL_SIZES,  # of the joints, the teacher's action and features, and state_id
         pad=round(args.augmentation * SHIFT_PIXELS),
         jitter=args.augmentation * COLOUR_JITTER,
         seed=args.seed,
@@ -267,12 +272,11 @@ def train(args: Args) -> None:
     first_update_step = 0 if args.early_updates else args.teacher_steps
     _, stage_episodes = curriculum_stages(args)
     env_class = RandomisedEnv if args.domain_rand else StudentEnv
-    make_env = functools.partial(env_class, args, teacher.spec, progress.spread)
 
     with (
         StopSignals() as stop,  # holds back Ctrl-C and the like until the loop allows a stop
         folder.opened(input_copies={"teacher-copy.pt": teacher_file.content}),
-        start_envs(make_env, args.num_envs) as envs,
+        start_envs(lambda: env_class(args, teacher.spec, progress.spread), args.num_envs) as envs,
         Log(folder, progress, envs, f"student of {teacher_file}; on {device}") as log,
         Saver(folder, snapshot) as saver,  # also saves when a stop or an error ends this block
     ):
@@ -301,7 +305,7 @@ def train(args: Args) -> None:
             teacher_drives = rng.random((args.num_envs, 1)) < teacher_chance
             envs.step_async(np.where(teacher_drives, teacher_action.cpu(), student_action.cpu()))
 
-            # Line 13: store the views, of which --carry-share leaves some unrendered.
+            # Line 13: store the views, of which an easy state has fewer (ours).
             env_index, view_index = np.nonzero(obs["rendered"])
             state_id = (progress.states + env_index) % MAX_STATE_ID  # exact in float32
             replay.add(
@@ -314,7 +318,10 @@ def train(args: Args) -> None:
             progress.states += args.num_envs
 
             # Line 11: update the student, on frames that the buffer has shifted and jittered.
-            optimizer.set_learning_rate(args.learning_rate * min(1, 2 * (1 - progress.fraction)))
+            rate_share = min(1, 2 * (1 - progress.fraction))  # the plateau
+            if args.schedule == "triangle":
+                rate_share = np.interp(progress.fraction, (0, PEAK_AT, 1), (0, 1, 0))
+            optimizer.set_learning_rate(args.learning_rate * rate_share)
             updates_due = (progress.step - first_update_step) // args.train_frequency
             while progress.updates < updates_due:
                 batch = replay.sample(args.batch_size, consecutive=args.views_together)
@@ -338,18 +345,15 @@ def train(args: Args) -> None:
             if saver.is_due():
                 saver.save()
 
-        paper_scores = TABLE_I[teacher.spec.cams].get(args.task)  # to print beside ours
-        with stop.allowed():
-            score_and_finish(folder, curve, log, paper_scores)
+        with stop.allowed():  # the paper's scores are printed beside ours
+            score_and_finish(folder, curve, log, TABLE_I[teacher.spec.cams].get(args.task))
 
 
 # ==== 2. The networks =============================================================================
 
 # >>> networks (owner: evaluate.py)
 FEATURES = 64  # the size of o in Eq. 2
-ENCODER_STRIDE = 16  # pixels along the side of the patch that becomes one token
-TOKEN_FEATURES = 16  # what is kept of each token before the tokens are flattened
-PROJECTION_WIDTH = 256
+FIRST_STRIDE = 4
 HEAD_WIDTH = 128  # of the hidden layers of the actor and the critics
 PIXEL_MEAN = 128
 PIXEL_SCALE = 64
@@ -367,6 +371,61 @@ class PolicySpec:
     image_size: int = 84
     joint_state: bool = False
     fusion: str = "concat"
+    layout: str = "standard"  # or "compact"
+
+
+class Layout(NamedTuple):
+    """The parts of an encoder that differ between the teacher's and the compact one."""
+
+    convolutions: nn.Sequential
+    halvings: int  # of a frame's side, after the first convolution
+    token_features: int  # what is kept of each token before the tokens are flattened
+    projection_width: int
+
+
+def standard_layout(width: int) -> Layout:
+    """The teacher's. Shrinking early is what makes a CPU enough."""
+    half = width // 2
+    convolutions = nn.Sequential(
+        nn.Conv2d(3, half, 6, stride=FIRST_STRIDE, padding=1),  # 84 pixels a side become 21
+        nn.ReLU(inplace=True),
+        nn.Conv2d(half, half, 3, stride=2, padding=1),  # then 11
+        nn.ReLU(inplace=True),
+        Residual(half),
+        nn.Conv2d(half, width, 3, stride=2, padding=1),  # then 6
+        nn.ReLU(inplace=True),
+        Residual(width),
+        Residual(width),
+        Residual(width),
+        nn.Conv2d(width, width, 1),
+    )
+    return Layout(convolutions, halvings=2, token_features=16, projection_width=256)
+
+
+def compact_layout(width: int) -> Layout:
+    """As wide in the first layers, which must find a small object, and far cheaper after them."""
+    half = width // 2
+    middle = 3 * width // 4
+    convolutions = nn.Sequential(
+        nn.Conv2d(3, half, FIRST_STRIDE, stride=FIRST_STRIDE),  # 84 pixels a side become 21
+        nn.ReLU(inplace=True),
+        nn.Conv2d(half, half, 3, stride=2, padding=1),  # then 11
+        nn.ReLU(inplace=True),
+        Residual(half, second_kernel=1),
+        nn.Conv2d(half, middle, 3, stride=2, padding=1),  # then 6
+        nn.ReLU(inplace=True),
+        Residual(middle, second_kernel=1),
+        nn.Conv2d(middle, width, 3, stride=2, padding=1),  # then 3
+        nn.ReLU(inplace=True),
+        Residual(width, second_kernel=1),
+        nn.Conv2d(width, width, 1),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(width, width, 1),
+    )
+    return Layout(convolutions, halvings=3, token_features=32, projection_width=128)
+
+
+LAYOUTS = {"standard": standard_layout, "compact": compact_layout}
 
 
 class Encoder(nn.Module):
@@ -382,32 +441,19 @@ class Encoder(nn.Module):
         super().__init__()
         self.spec = spec
         width = spec.width
-        half = width // 2
-        self.convolutions = nn.Sequential(  # shrinking early is what makes a CPU enough
-            nn.Conv2d(3, half, 6, stride=4, padding=1),  # 84 pixels a side become 21
-            nn.ReLU(inplace=True),
-            nn.Conv2d(half, half, 3, stride=2, padding=1),  # then 11
-            nn.ReLU(inplace=True),
-            Residual(half),
-            nn.Conv2d(half, width, 3, stride=2, padding=1),  # then 6
-            nn.ReLU(inplace=True),
-            Residual(width),
-            Residual(width),
-            Residual(width),
-            nn.Conv2d(width, width, 1),
-        )
-        cropped_size = spec.image_size - spec.image_size % 4  # the first stride drops the rest
-        tokens = math.ceil(cropped_size / ENCODER_STRIDE) ** 2
+        layout = LAYOUTS[spec.layout](width)
+        self.convolutions = layout.convolutions
+        tokens = math.ceil(spec.image_size // FIRST_STRIDE / 2**layout.halvings) ** 2
         self.position = nn.Parameter(0.1 * torch.randn(tokens, width))
         self.self_attention = Attention(width)
         self.cross_attention = Attention(width) if spec.fusion == "cross-view" else None
-        self.squeeze = nn.Linear(width, TOKEN_FEATURES)
+        self.squeeze = nn.Linear(width, layout.token_features)
 
-        inputs = spec.cams * tokens * TOKEN_FEATURES
+        inputs = spec.cams * tokens * layout.token_features
         if spec.joint_state:
             inputs += ARM_JOINTS
         self.project = nn.Sequential(
-            mlp(inputs, PROJECTION_WIDTH, FEATURES),
+            mlp(inputs, layout.projection_width, FEATURES),
             nn.LayerNorm(FEATURES),
             nn.Tanh(),
         )
@@ -478,10 +524,10 @@ class Policy(nn.Module):
 class Residual(nn.Module):
     """Two convolutions, whose output is added to their input."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, second_kernel: int = 3) -> None:
         super().__init__()
         self.first = nn.Conv2d(channels, channels, 3, padding=1)
-        self.second = nn.Conv2d(channels, channels, 3, padding=1)
+        self.second = nn.Conv2d(channels, channels, second_kernel, padding=second_kernel // 2)
 
     def forward(self, x: Tensor) -> Tensor:
         hidden = self.first(x).relu_()
@@ -527,11 +573,11 @@ def fastest_float(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-# <<< networks 16c6c7a4
+# <<< networks b624ab25
 
 
 class StudentEncoder(Encoder):
-    """The student's f, with the teacher's layers as in the paper. Change them here.
+    """The student's f, in the layout that --layout names. Change its layers here.
 
     The teacher is loaded into `Encoder` itself, so no change to this class can break it.
     """
@@ -551,6 +597,7 @@ def make_student(args: Args, teacher: PolicySpec, folder: RunFolder) -> Student:
         width=args.width or teacher.width,
         image_size=args.image_size,
         joint_state=args.joint_state,
+        layout=args.layout,
     )
     with LiftEnv(args.task, spec.cams, spec.image_size) as env:
         obs, _ = env.reset(seed=args.seed)
@@ -824,8 +871,18 @@ def check_view(view: View) -> None:
 # <<< env 1ea91f61
 
 CARRY_HEIGHT = 0.03  # an object that is this far off the table is being carried
-HOLD_SHARE = 0.15  # of episodes, which go on holding the object until their step limit
+APPROACH_HEIGHT = 0.12  # above this, the fingertips are still on their way down
 MAX_STATE_ID = 2**24  # the buffer stores float32, which counts exactly up to here
+LABEL_SIZES = {
+    "joints": ARM_JOINTS,
+    "teacher_action": ACTION_SIZE,
+    "teacher_features": FEATURES,
+    "state_id": 1,
+}
+# >>> augmentation (owner: teacher_sac.py)
+SHIFT_PIXELS = 4  # the teacher's augmentation: each sampled frame moves by up to this much,
+COLOUR_JITTER = 0.2  # and its brightness, contrast and saturation change by up to this share
+# <<< augmentation 84df8c57
 
 
 def image_shape(args: Args) -> tuple[int, int, int, int]:
@@ -848,7 +905,7 @@ class StudentEnv(LiftEnv):
     def reset(self, **kwargs: Any) -> tuple[Observation, dict]:
         obs, info = super().reset(**kwargs)
         # Holding on is easy, but must be seen now and then: high up, the hand leaves the frame.
-        holds_on = self.np_random.random() < HOLD_SHARE
+        holds_on = self.np_random.random() < self.args.hold_share
         self.max_lifted_steps = EPISODE_STEPS if holds_on else self.args.lifted_steps
         return obs, info
 
@@ -856,6 +913,8 @@ class StudentEnv(LiftEnv):
         count = self.args.views
         if self.object_pose()[2] > REST_HEIGHT[self.task] + CARRY_HEIGHT:
             count = math.ceil(count * self.args.carry_share)
+        elif self.hand_pose()[2] > APPROACH_HEIGHT:
+            count = math.ceil(count * self.args.approach_share)
         acting_camera = self.student_camera if self.steps > 0 else None
         cameras = place_cameras(self.np_random, self.spread, count, acting_camera)
         self.student_camera = cameras[0]
@@ -1051,12 +1110,14 @@ def start_from(earlier: Policy, student: Policy) -> None:
 # ---- This script's flags and saves ---------------------------------------------------------------
 
 PAPER: dict[str, Any] = {  # what --paper sets
+    "layout": "standard",
     "width": None,
     "episode_steps": 100,
     "lifted_steps": 100,
     "views": 1,
+    "approach_share": 1.0,
     "carry_share": 1.0,
-    "teacher_share": 0.0,
+    "action_loss": "mse",
     "augmentation": 1.0,
     "early_updates": False,
 }
@@ -1065,6 +1126,9 @@ LIMITS = {
     "teacher_steps": (0, 10**9),
     "views": (1, 64),
     "views_together": (1, 64),
+    "weight_decay": (0, 1),
+    "hold_share": (0, 1),
+    "approach_share": (0.01, 1),
     "carry_share": (0.01, 1),
     "teacher_share": (0, 1),
     "augmentation": (0, 5),
@@ -1075,11 +1139,33 @@ TABLE_I = {  # the paper's success rates by teacher cameras, from the fixed view
     3: {"cube": (99.0, 96.0), "mug": (91.6, 81.7)},
 }
 DEFAULT_TEACHER_CAMS = 3
+MUG_STEPS = 48_000
+LONG_RUN_STEPS = 66_000
 VERSION_1_FLAGS = {  # what those runs did without a flag
     "views_together": 1,
     "augmentation": 0.5,
     "early_updates": True,
+    "schedule": "plateau",
+    "weight_decay": 0.0,
+    "layout": "standard",
+    "hold_share": 0.15,
+    "approach_share": 1.0,
+    "action_loss": "mse",
 }
+
+
+def default_flags(args: Args) -> Args:
+    """The defaults that depend on other flags."""
+    defaults = Args(**PAPER) if args.paper else Args()
+    if args.paper or args.domain_rand:
+        defaults.total_timesteps = LONG_RUN_STEPS
+    elif args.task != "cube":
+        defaults.total_timesteps = MUG_STEPS
+    if args.init:
+        spec, _ = read_checkpoint(args.init).unpack()
+        shape: Any = {"layout": spec.layout, "width": spec.width, "image_size": spec.image_size}
+        defaults = replace(defaults, **shape, joint_state=spec.joint_state)
+    return defaults
 
 
 def check_flags(args: Args) -> None:
@@ -1102,6 +1188,9 @@ def check_flags(args: Args) -> None:
         [
             ("feat_weight", args.feat_loss == "none", "with --feat-loss none"),
             ("feat_loss", args.feat_weight == 0, "with --feat-weight 0"),
+            ("approach_share", args.views == 1, "with one view of each state"),
+            ("hold_share", args.lifted_steps >= args.episode_steps, "when no lift cuts an episode"),
+            ("lifted_steps", args.hold_share == 1, "with --hold-share 1"),
             ("carry_share", args.views == 1, "with one view of each state"),
             ("views_together", args.views == 1, "with one view of each state"),
             ("teacher_share", teacher_always_drives, "when --teacher-steps fills the run"),
@@ -1195,7 +1284,8 @@ class Muon:
     torch.optim.Muon takes no convolutions, and works in bfloat16, which many CPUs emulate slowly.
     """
 
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
+    def __init__(self, parameters: Iterable[Tensor], weight_decay: float = 0) -> None:
+        self.weight_decay = weight_decay  # of the matrices only
         self.weights = [weight for weight in parameters if weight.requires_grad]
         by_shape = defaultdict(list)
         others = []
@@ -1232,8 +1322,10 @@ class Muon:
             nesterov = gradient.lerp_(momentum, MUON_MOMENTUM)
             scale = ADAM_STEP_RMS * math.sqrt(max(gradient.shape[1:]))
             steps = orthogonalise(nesterov) * (scale * self.learning_rate)
+            kept_share = 1 - self.weight_decay * self.learning_rate
             for weight, step in zip(group, steps, strict=True):
                 if weight.grad is not None:
+                    weight.mul_(kept_share)
                     weight.sub_(step.reshape(weight.shape))
         self.adam.step()
 
@@ -1302,7 +1394,7 @@ def graphed(update: Callable[[Batch], Batch], device: torch.device) -> Callable[
     return replay_graph
 
 
-# <<< optimiser 9bdcf40c
+# <<< optimiser fdd1b9fe
 
 # >>> training (owner: teacher_sac.py)
 # ---- Flags ---------------------------------------------------------------------------------------
@@ -1327,16 +1419,13 @@ ENV_GIGABYTES = 0.05
 
 
 def parse_flags(argv: Sequence[str]) -> Args:
-    """Read a command line over the defaults, the paper's values, or the run to resume."""
+    """Read a command line over the defaults that suit it, or over the run to resume."""
 
     def parse(defaults: Args) -> Args:
         return tyro.cli(Args, args=argv, default=defaults, description=__doc__.splitlines()[0])
 
     args = parse(Args())
-    if args.resume:
-        args = parse(saved_flags(args.run_dir))
-    elif args.paper:
-        args = parse(Args(**PAPER))
+    args = parse(saved_flags(args.run_dir) if args.resume else default_flags(args))
     check_flags(args)
     return args
 
@@ -1383,7 +1472,7 @@ def refuse_idle_run_flags(args: Args, rules: list[tuple[str, object, str]]) -> N
     require(not (args.paper and as_ours), "--paper has no effect when every departure is set")
     never_reached = args.episode_steps <= args.lifted_steps < EPISODE_STEPS
     shared = [("lifted_steps", never_reached, "at or above --episode-steps")]
-    refuse_idle_flags(args, Args(**PAPER) if args.paper else Args(), [*rules, *shared])
+    refuse_idle_flags(args, default_flags(args), [*rules, *shared])
 
 
 def gigabytes_needed(args: Args) -> float:
@@ -1926,7 +2015,7 @@ def plot_curve(log: Log, path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-# <<< training 07752b59
+# <<< training e8f23454
 
 # >>> trials (owner: evaluate.py)
 # ---- Trials --------------------------------------------------------------------------------------
@@ -2203,6 +2292,7 @@ class Checkpoint:
             for name, (low, high) in SPEC_LIMITS.items():
                 usable = getattr(spec, name) in range(low, high + 1)
                 require(usable, f"the {name} of {self} is not from {low} to {high}")
+            require(spec.layout in LAYOUTS, f"{self} has an encoder that this code does not know")
             finite = all(weight.isfinite().all() for weight in saved["weights"].values())
             require(finite, f"{self} has non-finite weights")
             require(saved["reference_frame"].dtype == torch.uint8, f"{self} has a damaged frame")
@@ -2266,7 +2356,7 @@ def is_close(ours: Tensor, stored: Tensor) -> bool:
     return ours.shape == stored.shape and torch.allclose(ours, stored, atol=OUTPUT_TOLERANCE)
 
 
-# <<< checkpoints 6a17ddc9
+# <<< checkpoints 859c73a9
 
 # >>> simulator (owner: evaluate.py)
 # ---- The PyBullet world --------------------------------------------------------------------------

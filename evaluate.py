@@ -204,9 +204,7 @@ def name_picture(args: Args) -> str | None:
 
 # >>> networks (owner: evaluate.py)
 FEATURES = 64  # the size of o in Eq. 2
-ENCODER_STRIDE = 16  # pixels along the side of the patch that becomes one token
-TOKEN_FEATURES = 16  # what is kept of each token before the tokens are flattened
-PROJECTION_WIDTH = 256
+FIRST_STRIDE = 4
 HEAD_WIDTH = 128  # of the hidden layers of the actor and the critics
 PIXEL_MEAN = 128
 PIXEL_SCALE = 64
@@ -224,6 +222,61 @@ class PolicySpec:
     image_size: int = 84
     joint_state: bool = False
     fusion: str = "concat"
+    layout: str = "standard"  # or "compact"
+
+
+class Layout(NamedTuple):
+    """The parts of an encoder that differ between the teacher's and the compact one."""
+
+    convolutions: nn.Sequential
+    halvings: int  # of a frame's side, after the first convolution
+    token_features: int  # what is kept of each token before the tokens are flattened
+    projection_width: int
+
+
+def standard_layout(width: int) -> Layout:
+    """The teacher's. Shrinking early is what makes a CPU enough."""
+    half = width // 2
+    convolutions = nn.Sequential(
+        nn.Conv2d(3, half, 6, stride=FIRST_STRIDE, padding=1),  # 84 pixels a side become 21
+        nn.ReLU(inplace=True),
+        nn.Conv2d(half, half, 3, stride=2, padding=1),  # then 11
+        nn.ReLU(inplace=True),
+        Residual(half),
+        nn.Conv2d(half, width, 3, stride=2, padding=1),  # then 6
+        nn.ReLU(inplace=True),
+        Residual(width),
+        Residual(width),
+        Residual(width),
+        nn.Conv2d(width, width, 1),
+    )
+    return Layout(convolutions, halvings=2, token_features=16, projection_width=256)
+
+
+def compact_layout(width: int) -> Layout:
+    """As wide in the first layers, which must find a small object, and far cheaper after them."""
+    half = width // 2
+    middle = 3 * width // 4
+    convolutions = nn.Sequential(
+        nn.Conv2d(3, half, FIRST_STRIDE, stride=FIRST_STRIDE),  # 84 pixels a side become 21
+        nn.ReLU(inplace=True),
+        nn.Conv2d(half, half, 3, stride=2, padding=1),  # then 11
+        nn.ReLU(inplace=True),
+        Residual(half, second_kernel=1),
+        nn.Conv2d(half, middle, 3, stride=2, padding=1),  # then 6
+        nn.ReLU(inplace=True),
+        Residual(middle, second_kernel=1),
+        nn.Conv2d(middle, width, 3, stride=2, padding=1),  # then 3
+        nn.ReLU(inplace=True),
+        Residual(width, second_kernel=1),
+        nn.Conv2d(width, width, 1),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(width, width, 1),
+    )
+    return Layout(convolutions, halvings=3, token_features=32, projection_width=128)
+
+
+LAYOUTS = {"standard": standard_layout, "compact": compact_layout}
 
 
 class Encoder(nn.Module):
@@ -239,32 +292,19 @@ class Encoder(nn.Module):
         super().__init__()
         self.spec = spec
         width = spec.width
-        half = width // 2
-        self.convolutions = nn.Sequential(  # shrinking early is what makes a CPU enough
-            nn.Conv2d(3, half, 6, stride=4, padding=1),  # 84 pixels a side become 21
-            nn.ReLU(inplace=True),
-            nn.Conv2d(half, half, 3, stride=2, padding=1),  # then 11
-            nn.ReLU(inplace=True),
-            Residual(half),
-            nn.Conv2d(half, width, 3, stride=2, padding=1),  # then 6
-            nn.ReLU(inplace=True),
-            Residual(width),
-            Residual(width),
-            Residual(width),
-            nn.Conv2d(width, width, 1),
-        )
-        cropped_size = spec.image_size - spec.image_size % 4  # the first stride drops the rest
-        tokens = math.ceil(cropped_size / ENCODER_STRIDE) ** 2
+        layout = LAYOUTS[spec.layout](width)
+        self.convolutions = layout.convolutions
+        tokens = math.ceil(spec.image_size // FIRST_STRIDE / 2**layout.halvings) ** 2
         self.position = nn.Parameter(0.1 * torch.randn(tokens, width))
         self.self_attention = Attention(width)
         self.cross_attention = Attention(width) if spec.fusion == "cross-view" else None
-        self.squeeze = nn.Linear(width, TOKEN_FEATURES)
+        self.squeeze = nn.Linear(width, layout.token_features)
 
-        inputs = spec.cams * tokens * TOKEN_FEATURES
+        inputs = spec.cams * tokens * layout.token_features
         if spec.joint_state:
             inputs += ARM_JOINTS
         self.project = nn.Sequential(
-            mlp(inputs, PROJECTION_WIDTH, FEATURES),
+            mlp(inputs, layout.projection_width, FEATURES),
             nn.LayerNorm(FEATURES),
             nn.Tanh(),
         )
@@ -335,10 +375,10 @@ class Policy(nn.Module):
 class Residual(nn.Module):
     """Two convolutions, whose output is added to their input."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, second_kernel: int = 3) -> None:
         super().__init__()
         self.first = nn.Conv2d(channels, channels, 3, padding=1)
-        self.second = nn.Conv2d(channels, channels, 3, padding=1)
+        self.second = nn.Conv2d(channels, channels, second_kernel, padding=second_kernel // 2)
 
     def forward(self, x: Tensor) -> Tensor:
         hidden = self.first(x).relu_()
@@ -384,7 +424,7 @@ def fastest_float(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-# <<< networks 16c6c7a4
+# <<< networks b624ab25
 
 # ==== 3. The task =================================================================================
 
@@ -926,6 +966,7 @@ class Checkpoint:
             for name, (low, high) in SPEC_LIMITS.items():
                 usable = getattr(spec, name) in range(low, high + 1)
                 require(usable, f"the {name} of {self} is not from {low} to {high}")
+            require(spec.layout in LAYOUTS, f"{self} has an encoder that this code does not know")
             finite = all(weight.isfinite().all() for weight in saved["weights"].values())
             require(finite, f"{self} has non-finite weights")
             require(saved["reference_frame"].dtype == torch.uint8, f"{self} has a damaged frame")
@@ -989,7 +1030,7 @@ def is_close(ours: Tensor, stored: Tensor) -> bool:
     return ours.shape == stored.shape and torch.allclose(ours, stored, atol=OUTPUT_TOLERANCE)
 
 
-# <<< checkpoints 6a17ddc9
+# <<< checkpoints 859c73a9
 
 # >>> simulator (owner: evaluate.py)
 # ---- The PyBullet world --------------------------------------------------------------------------

@@ -105,8 +105,8 @@ class Args:
     """scripted lifts to start from, where the paper's came from a 3D mouse"""
     demos: str | None = None
     """a file from tools/record_demos.py, to use in place of the scripted lifts"""
-    total_timesteps: int = 60_000
-    """control steps, over all envs"""
+    total_timesteps: int = 15_000
+    """control steps, over all envs; 60000 for the mug, fewer cameras, --random-view or --paper"""
     buffer_size: int = 50_000
     """steps that the replay buffer keeps"""
     warmup_updates: int = 200
@@ -387,9 +387,7 @@ def train(args: Args) -> None:
 
 # >>> networks (owner: evaluate.py)
 FEATURES = 64  # the size of o in Eq. 2
-ENCODER_STRIDE = 16  # pixels along the side of the patch that becomes one token
-TOKEN_FEATURES = 16  # what is kept of each token before the tokens are flattened
-PROJECTION_WIDTH = 256
+FIRST_STRIDE = 4
 HEAD_WIDTH = 128  # of the hidden layers of the actor and the critics
 PIXEL_MEAN = 128
 PIXEL_SCALE = 64
@@ -407,6 +405,61 @@ class PolicySpec:
     image_size: int = 84
     joint_state: bool = False
     fusion: str = "concat"
+    layout: str = "standard"  # or "compact"
+
+
+class Layout(NamedTuple):
+    """The parts of an encoder that differ between the teacher's and the compact one."""
+
+    convolutions: nn.Sequential
+    halvings: int  # of a frame's side, after the first convolution
+    token_features: int  # what is kept of each token before the tokens are flattened
+    projection_width: int
+
+
+def standard_layout(width: int) -> Layout:
+    """The teacher's. Shrinking early is what makes a CPU enough."""
+    half = width // 2
+    convolutions = nn.Sequential(
+        nn.Conv2d(3, half, 6, stride=FIRST_STRIDE, padding=1),  # 84 pixels a side become 21
+        nn.ReLU(inplace=True),
+        nn.Conv2d(half, half, 3, stride=2, padding=1),  # then 11
+        nn.ReLU(inplace=True),
+        Residual(half),
+        nn.Conv2d(half, width, 3, stride=2, padding=1),  # then 6
+        nn.ReLU(inplace=True),
+        Residual(width),
+        Residual(width),
+        Residual(width),
+        nn.Conv2d(width, width, 1),
+    )
+    return Layout(convolutions, halvings=2, token_features=16, projection_width=256)
+
+
+def compact_layout(width: int) -> Layout:
+    """As wide in the first layers, which must find a small object, and far cheaper after them."""
+    half = width // 2
+    middle = 3 * width // 4
+    convolutions = nn.Sequential(
+        nn.Conv2d(3, half, FIRST_STRIDE, stride=FIRST_STRIDE),  # 84 pixels a side become 21
+        nn.ReLU(inplace=True),
+        nn.Conv2d(half, half, 3, stride=2, padding=1),  # then 11
+        nn.ReLU(inplace=True),
+        Residual(half, second_kernel=1),
+        nn.Conv2d(half, middle, 3, stride=2, padding=1),  # then 6
+        nn.ReLU(inplace=True),
+        Residual(middle, second_kernel=1),
+        nn.Conv2d(middle, width, 3, stride=2, padding=1),  # then 3
+        nn.ReLU(inplace=True),
+        Residual(width, second_kernel=1),
+        nn.Conv2d(width, width, 1),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(width, width, 1),
+    )
+    return Layout(convolutions, halvings=3, token_features=32, projection_width=128)
+
+
+LAYOUTS = {"standard": standard_layout, "compact": compact_layout}
 
 
 class Encoder(nn.Module):
@@ -422,32 +475,19 @@ class Encoder(nn.Module):
         super().__init__()
         self.spec = spec
         width = spec.width
-        half = width // 2
-        self.convolutions = nn.Sequential(  # shrinking early is what makes a CPU enough
-            nn.Conv2d(3, half, 6, stride=4, padding=1),  # 84 pixels a side become 21
-            nn.ReLU(inplace=True),
-            nn.Conv2d(half, half, 3, stride=2, padding=1),  # then 11
-            nn.ReLU(inplace=True),
-            Residual(half),
-            nn.Conv2d(half, width, 3, stride=2, padding=1),  # then 6
-            nn.ReLU(inplace=True),
-            Residual(width),
-            Residual(width),
-            Residual(width),
-            nn.Conv2d(width, width, 1),
-        )
-        cropped_size = spec.image_size - spec.image_size % 4  # the first stride drops the rest
-        tokens = math.ceil(cropped_size / ENCODER_STRIDE) ** 2
+        layout = LAYOUTS[spec.layout](width)
+        self.convolutions = layout.convolutions
+        tokens = math.ceil(spec.image_size // FIRST_STRIDE / 2**layout.halvings) ** 2
         self.position = nn.Parameter(0.1 * torch.randn(tokens, width))
         self.self_attention = Attention(width)
         self.cross_attention = Attention(width) if spec.fusion == "cross-view" else None
-        self.squeeze = nn.Linear(width, TOKEN_FEATURES)
+        self.squeeze = nn.Linear(width, layout.token_features)
 
-        inputs = spec.cams * tokens * TOKEN_FEATURES
+        inputs = spec.cams * tokens * layout.token_features
         if spec.joint_state:
             inputs += ARM_JOINTS
         self.project = nn.Sequential(
-            mlp(inputs, PROJECTION_WIDTH, FEATURES),
+            mlp(inputs, layout.projection_width, FEATURES),
             nn.LayerNorm(FEATURES),
             nn.Tanh(),
         )
@@ -518,10 +558,10 @@ class Policy(nn.Module):
 class Residual(nn.Module):
     """Two convolutions, whose output is added to their input."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, second_kernel: int = 3) -> None:
         super().__init__()
         self.first = nn.Conv2d(channels, channels, 3, padding=1)
-        self.second = nn.Conv2d(channels, channels, 3, padding=1)
+        self.second = nn.Conv2d(channels, channels, second_kernel, padding=second_kernel // 2)
 
     def forward(self, x: Tensor) -> Tensor:
         hidden = self.first(x).relu_()
@@ -567,7 +607,7 @@ def fastest_float(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-# <<< networks 16c6c7a4
+# <<< networks b624ab25
 
 
 class Critics(nn.Module):
@@ -1095,7 +1135,16 @@ TABLE_I: dict[tuple, dict] = {  # the paper's success rates, from the fixed view
     (3, "concat", "fixed"): {"cube": (99.3, 68.7), "mug": (100.0, 41.3)},
     (1, "concat", "random"): {"cube": (None, 0.0), "mug": (None, 0.0)},
 }
+LONG_RUN_STEPS = 60_000
 VERSION_1_FLAGS = {"twin_q": "mean", "target_encoder": False}  # what those runs did without a flag
+
+
+def default_flags(args: Args) -> Args:
+    """The defaults that depend on other flags."""
+    defaults = Args(**PAPER) if args.paper else Args()
+    if args.task != "cube" or args.cams < 3 or args.random_view or args.paper:
+        defaults.total_timesteps = LONG_RUN_STEPS
+    return defaults
 
 
 def check_flags(args: Args) -> None:
@@ -1243,7 +1292,8 @@ class Muon:
     torch.optim.Muon takes no convolutions, and works in bfloat16, which many CPUs emulate slowly.
     """
 
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
+    def __init__(self, parameters: Iterable[Tensor], weight_decay: float = 0) -> None:
+        self.weight_decay = weight_decay  # of the matrices only
         self.weights = [weight for weight in parameters if weight.requires_grad]
         by_shape = defaultdict(list)
         others = []
@@ -1280,8 +1330,10 @@ class Muon:
             nesterov = gradient.lerp_(momentum, MUON_MOMENTUM)
             scale = ADAM_STEP_RMS * math.sqrt(max(gradient.shape[1:]))
             steps = orthogonalise(nesterov) * (scale * self.learning_rate)
+            kept_share = 1 - self.weight_decay * self.learning_rate
             for weight, step in zip(group, steps, strict=True):
                 if weight.grad is not None:
+                    weight.mul_(kept_share)
                     weight.sub_(step.reshape(weight.shape))
         self.adam.step()
 
@@ -1350,7 +1402,7 @@ def graphed(update: Callable[[Batch], Batch], device: torch.device) -> Callable[
     return replay_graph
 
 
-# <<< optimiser 9bdcf40c
+# <<< optimiser fdd1b9fe
 
 # >>> training (owner: teacher_sac.py)
 # ---- Flags ---------------------------------------------------------------------------------------
@@ -1375,16 +1427,13 @@ ENV_GIGABYTES = 0.05
 
 
 def parse_flags(argv: Sequence[str]) -> Args:
-    """Read a command line over the defaults, the paper's values, or the run to resume."""
+    """Read a command line over the defaults that suit it, or over the run to resume."""
 
     def parse(defaults: Args) -> Args:
         return tyro.cli(Args, args=argv, default=defaults, description=__doc__.splitlines()[0])
 
     args = parse(Args())
-    if args.resume:
-        args = parse(saved_flags(args.run_dir))
-    elif args.paper:
-        args = parse(Args(**PAPER))
+    args = parse(saved_flags(args.run_dir) if args.resume else default_flags(args))
     check_flags(args)
     return args
 
@@ -1431,7 +1480,7 @@ def refuse_idle_run_flags(args: Args, rules: list[tuple[str, object, str]]) -> N
     require(not (args.paper and as_ours), "--paper has no effect when every departure is set")
     never_reached = args.episode_steps <= args.lifted_steps < EPISODE_STEPS
     shared = [("lifted_steps", never_reached, "at or above --episode-steps")]
-    refuse_idle_flags(args, Args(**PAPER) if args.paper else Args(), [*rules, *shared])
+    refuse_idle_flags(args, default_flags(args), [*rules, *shared])
 
 
 def gigabytes_needed(args: Args) -> float:
@@ -1974,7 +2023,7 @@ def plot_curve(log: Log, path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-# <<< training 07752b59
+# <<< training e8f23454
 
 # >>> trials (owner: evaluate.py)
 # ---- Trials --------------------------------------------------------------------------------------
@@ -2251,6 +2300,7 @@ class Checkpoint:
             for name, (low, high) in SPEC_LIMITS.items():
                 usable = getattr(spec, name) in range(low, high + 1)
                 require(usable, f"the {name} of {self} is not from {low} to {high}")
+            require(spec.layout in LAYOUTS, f"{self} has an encoder that this code does not know")
             finite = all(weight.isfinite().all() for weight in saved["weights"].values())
             require(finite, f"{self} has non-finite weights")
             require(saved["reference_frame"].dtype == torch.uint8, f"{self} has a damaged frame")
@@ -2314,7 +2364,7 @@ def is_close(ours: Tensor, stored: Tensor) -> bool:
     return ours.shape == stored.shape and torch.allclose(ours, stored, atol=OUTPUT_TOLERANCE)
 
 
-# <<< checkpoints 6a17ddc9
+# <<< checkpoints 859c73a9
 
 # >>> simulator (owner: evaluate.py)
 # ---- The PyBullet world --------------------------------------------------------------------------
