@@ -515,8 +515,8 @@ class Policy(nn.Module):
         frames = torch.tensor(np.ascontiguousarray(images), device=device)
         angles = None
         if joints is not None and self.spec.joint_state:
-            require(np.isfinite(joints).all(), "joint angles must be finite")
             angles = torch.tensor(np.ascontiguousarray(joints, np.float32), device=device)
+            require(angles.isfinite().all(), "joint angles must be finite")
         action, _ = self(frames, angles)
         return action.cpu().numpy()
 
@@ -573,7 +573,7 @@ def fastest_float(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-# <<< networks b624ab25
+# <<< networks 948ca32b
 
 
 class StudentEncoder(Encoder):
@@ -1205,6 +1205,10 @@ def check_flags(args: Args) -> None:
     )
 
 
+def upgrade_flags(saved: dict[str, Any]) -> dict[str, Any]:
+    return VERSION_1_FLAGS | saved
+
+
 def upgrade_method_state(state: dict[str, Any]) -> None:
     """Version 1 saved the student alone, and no state_id. A state's views have the same labels."""
     state["model"] = {f"student.{name}": weight for name, weight in state["model"].items()}
@@ -1434,8 +1438,8 @@ def saved_flags(run_dir: str | None) -> Args:
     file = user_path(run_dir or "") / "args.json"
     require(run_dir and file.is_file(), "--resume needs --run-dir with an earlier run's folder")
     try:
-        saved = VERSION_1_FLAGS | json.loads(file.read_bytes())
-    except (ValueError, TypeError) as error:
+        saved = upgrade_flags(json.loads(file.read_bytes()))
+    except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"{file} is damaged: {error}") from None
     require(saved.keys() == vars(Args()).keys(), f"{run_dir} holds a run of another script")
     for name, default in vars(Args()).items():
@@ -2015,7 +2019,7 @@ def plot_curve(log: Log, path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-# <<< training e8f23454
+# <<< training 36edb9dd
 
 # >>> trials (owner: evaluate.py)
 # ---- Trials --------------------------------------------------------------------------------------

@@ -1779,8 +1779,8 @@ class Policy(nn.Module):
         frames = torch.tensor(np.ascontiguousarray(images), device=device)
         angles = None
         if joints is not None and self.spec.joint_state:
-            require(np.isfinite(joints).all(), "joint angles must be finite")
             angles = torch.tensor(np.ascontiguousarray(joints, np.float32), device=device)
+            require(angles.isfinite().all(), "joint angles must be finite")
         action, _ = self(frames, angles)
         return action.cpu().numpy()
 
@@ -1837,7 +1837,7 @@ def fastest_float(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-# <<< networks b624ab25
+# <<< networks 948ca32b
 
 # >>> checkpoints (owner: evaluate.py)
 # ---- Checkpoints ---------------------------------------------------------------------------------

@@ -101,10 +101,10 @@ class Args:
     """how the cameras' tokens meet; cross-view is the attention of Jangir et al., for --cams 2"""
     random_view: bool = False
     """move the front camera every episode; with --cams 1, the paper's baseline"""
-    num_demos: int = 50
-    """scripted lifts to start from, where the paper's came from a 3D mouse"""
+    num_demos: int | None = None
+    """demonstrations to start from; by default 50 scripted lifts, or every take in --demos"""
     demos: str | None = None
-    """a file from tools/record_demos.py, to use in place of the scripted lifts"""
+    """a file from tools/record_demos.py; the paper's demonstrations came from a 3D mouse"""
     total_timesteps: int = 15_000
     """control steps, over all envs; 60000 for the mug, fewer cameras, --random-view or --paper"""
     buffer_size: int = 50_000
@@ -291,7 +291,7 @@ def train(args: Args) -> None:
 
     # Line 1: a buffer of demonstrations. A take is one demonstrated episode.
     recording = read_recording(args, folder)  # empty without --demos
-    takes = parse_takes(recording, args.demos, args.task) if args.demos else scripted_takes(args)
+    takes = recorded_takes(recording, args) if args.demos else scripted_takes(args)
     demos = replay
     if args.demo_share:  # ours: they have a buffer of their own, where nothing overwrites them
         demos = make_buffer(args, sum(len(take["states"]) for take in takes), args.seed + 1)
@@ -549,8 +549,8 @@ class Policy(nn.Module):
         frames = torch.tensor(np.ascontiguousarray(images), device=device)
         angles = None
         if joints is not None and self.spec.joint_state:
-            require(np.isfinite(joints).all(), "joint angles must be finite")
             angles = torch.tensor(np.ascontiguousarray(joints, np.float32), device=device)
+            require(angles.isfinite().all(), "joint angles must be finite")
         action, _ = self(frames, angles)
         return action.cpu().numpy()
 
@@ -607,7 +607,7 @@ def fastest_float(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-# <<< networks b624ab25
+# <<< networks 948ca32b
 
 
 class Critics(nn.Module):
@@ -923,6 +923,7 @@ def image_shape(args: Args) -> tuple[int, int, int, int]:
 
 Take = dict[str, Any]  # one episode: T + 1 "states" of the simulator, T "actions" and T "rewards"
 RECORDING_VERSION = 1
+SCRIPTED_DEMOS = 50  # as many as the paper recorded
 DEMONSTRATION_NOISE = 0.3  # in actions, so that the critics also see what a wrong one costs
 
 # A state is all that is needed to render any camera. These are its columns.
@@ -971,7 +972,7 @@ def scripted_action(env: LiftEnv) -> np.ndarray:
 
 def scripted_takes(args: Args) -> list[Take]:
     rng = np.random.default_rng(args.seed)
-    seeds = rng.integers(MAX_TRAINING_SEED, size=args.num_demos).tolist()
+    seeds = rng.integers(MAX_TRAINING_SEED, size=args.num_demos or SCRIPTED_DEMOS).tolist()
     with LiftEnv(
         args.task,
         cams=1,
@@ -1155,12 +1156,18 @@ def check_flags(args: Args) -> None:
     refuse_idle_run_flags(
         args,
         [
-            ("num_demos", args.demos, "with --demos"),
             ("n_step", args.gamma == 0, "with --gamma 0"),
             ("n_step", args.n_step > args.episode_steps, "above --episode-steps"),
             ("train_frequency", no_updates, "at or above --total-timesteps"),
         ],
     )
+
+
+def upgrade_flags(saved: dict[str, Any]) -> dict[str, Any]:
+    is_version_1 = saved.keys().isdisjoint(VERSION_1_FLAGS)
+    if is_version_1 and saved.get("demos"):  # it took every take, whatever --num-demos was
+        saved["num_demos"] = None
+    return VERSION_1_FLAGS | saved
 
 
 def upgrade_method_state(state: dict[str, Any]) -> None:
@@ -1194,6 +1201,15 @@ def read_recording(args: Args, folder: RunFolder) -> bytes:
     changed = user_path(args.demos).is_file() and recording_bytes(args.demos) != recording
     require(not changed, f"{args.demos} has changed since this run began with {own_copy}")
     return recording
+
+
+def recorded_takes(recording: bytes, args: Args) -> list[Take]:
+    """The first --num-demos takes, or all of them."""
+    takes = parse_takes(recording, str(args.demos), args.task)
+    wanted = args.num_demos or len(takes)
+    require(wanted <= len(takes), f"--num-demos is {wanted}, but {args.demos} has {len(takes)}")
+    require(any(map(lifts, takes[:wanted])), f"no take lifts in the first {wanted} of {args.demos}")
+    return takes[:wanted]
 
 
 def recording_bytes(path: str | Path) -> bytes:
@@ -1442,8 +1458,8 @@ def saved_flags(run_dir: str | None) -> Args:
     file = user_path(run_dir or "") / "args.json"
     require(run_dir and file.is_file(), "--resume needs --run-dir with an earlier run's folder")
     try:
-        saved = VERSION_1_FLAGS | json.loads(file.read_bytes())
-    except (ValueError, TypeError) as error:
+        saved = upgrade_flags(json.loads(file.read_bytes()))
+    except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"{file} is damaged: {error}") from None
     require(saved.keys() == vars(Args()).keys(), f"{run_dir} holds a run of another script")
     for name, default in vars(Args()).items():
@@ -2023,7 +2039,7 @@ def plot_curve(log: Log, path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-# <<< training e8f23454
+# <<< training 36edb9dd
 
 # >>> trials (owner: evaluate.py)
 # ---- Trials --------------------------------------------------------------------------------------

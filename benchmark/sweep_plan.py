@@ -205,8 +205,8 @@ class Planner:
         if args.demos not in self.files:
             self.files[args.demos] = Input(script.module.recording_bytes(args.demos), ".jsonl")
         file = self.files[args.demos]
-        if self.is_new(script, file, args.task):
-            script.module.parse_takes(file.content, args.demos, args.task)
+        if self.is_new(script, file, args.task, args.num_demos):
+            script.module.recorded_takes(file.content, args)
         return file
 
     def teacher_file(self, script: Script, args: Any) -> Input:

@@ -35,7 +35,7 @@ TEACHER_CHANGES = {
     "fusion": "--fusion cross-view",
     "random_view": "--random-view",
     "num_demos": "--num-demos 3",
-    "demos": f"--demos {RECORDING} --num-demos 50",
+    "demos": f"--demos {RECORDING}",
     "total_timesteps": "--total-timesteps 50",
     "buffer_size": "--buffer-size 100",
     "warmup_updates": "--warmup-updates 3",
@@ -84,6 +84,12 @@ STUDENT_CHANGES = {
     "views": "--views 3",
     "carry_share": "--carry-share 0.5",
     "teacher_share": "--teacher-share 0.9",
+    "schedule": "--schedule plateau",
+    "weight_decay": "--weight-decay 1",
+    "layout": "--layout standard",
+    "hold_share": "--hold-share 0.99",
+    "approach_share": "--approach-share 0.25",
+    "action_loss": "--action-loss mse",
     "augmentation": "--augmentation 0.75",
     "early_updates": "--no-early-updates",
 }
@@ -93,14 +99,16 @@ UNDER_PAPER = {  # where the second value above is the paper's own
     "soft_target": "--no-soft-target",
     "target_encoder": "--no-target-encoder",
     "early_updates": "--early-updates",
+    "layout": "--layout compact",
+    "action_loss": "--action-loss smooth-l1",
 }
 NEEDS = {  # what a tiny run needs before a flag has anything to act on
     (teacher_sac, "fusion"): "--cams 2",
     (teacher_sac, "buffer_size"): "--total-timesteps 130",
     (distill_student, "buffer_size"): "--total-timesteps 130",
-    (distill_student, "init"): "--width 4",
+    (distill_student, "init"): "--width 4 --layout standard",
 }
-REFUSED_UNDER_PAPER = {"carry_share", "views_together"}  # it has one view of each state
+REFUSED_UNDER_PAPER = {"approach_share", "carry_share", "views_together", "hold_share"}
 
 
 @functools.cache
@@ -148,6 +156,12 @@ def test_imitation_acts_after_the_warm_up_when_demonstrations_share_the_buffer(o
     assert changes_the_weights(teacher_sac, f"{one_buffer} --warmup-updates 0", change)
 
 
+def test_num_demos_takes_the_first_of_a_recording():
+    assert changes_the_weights(teacher_sac, f"--demos {RECORDING}", "--num-demos 1")
+    with pytest.raises(teacher_sac.InputError, match=r"--num-demos is 3, but .* has 2"):
+        train_tiny(teacher_sac, "--demos", RECORDING, "--num-demos", 3)
+
+
 @pytest.mark.parametrize("paper", ["", "--paper"])
 def test_the_three_curricula_differ_on_a_short_run(paper):
     short = (*paper.split(), "--episode-steps", "4", "--lifted-steps", "100", "--curriculum")
@@ -158,7 +172,6 @@ def test_the_three_curricula_differ_on_a_short_run(paper):
 @pytest.mark.parametrize(
     ("trainer", "flags", "cause"),
     [
-        (teacher_sac, f"--demos {RECORDING} --num-demos 3", "--num-demos has no effect"),
         (teacher_sac, "--gamma 0 --n-step 2", "--n-step has no effect"),
         (teacher_sac, "--n-step 40", "--n-step has no effect"),
         (teacher_sac, "--lifted-steps 40", "--lifted-steps has no effect"),
@@ -221,6 +234,21 @@ def test_parsing_has_no_side_effects(trainer, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("trainer", "flags", "steps"),
+    [
+        (teacher_sac, "", 15_000),
+        (teacher_sac, "--cams 1", 60_000),
+        (teacher_sac, "--task mug --total-timesteps 15000", 15_000),
+        (distill_student, "", 36_000),
+        (distill_student, "--task mug", 48_000),
+        (distill_student, "--task mug --domain-rand", 66_000),
+    ],
+)
+def test_the_default_budget_follows_the_task_unless_one_is_given(trainer, flags, steps):
+    assert trainer.parse_flags(flags.split()).total_timesteps == steps
+
+
 def test_the_announced_teacher_is_the_one_that_is_used(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "teacher-cube-1cam").mkdir()
@@ -241,7 +269,7 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     (tmp_path / "home").mkdir()
     (tmp_path / "home/takes.jsonl").write_bytes(RECORDING.read_bytes())
     save_policy(tmp_path / "home/teacher.pt", role="teacher")
-    train_tiny(teacher_sac, "--run-dir=~/a", "--demos=~/takes.jsonl", "--num-demos", 50)
+    train_tiny(teacher_sac, "--run-dir=~/a", "--demos=~/takes.jsonl")
     train_tiny(distill_student, "--run-dir=~/b", "--teacher=~/teacher.pt")
     assert [path.name for path in tmp_path.iterdir()] == ["home"]
     assert len(list(tmp_path.glob("home/[ab]/args.json"))) == 2

@@ -50,14 +50,16 @@ def moved(module, before):
     ]
 
 
-def test_the_encoder_has_twelve_convolutions_and_one_attention_layer():
-    kinds = [type(layer) for layer in make_policy(3).encoder.modules()]
+@pytest.mark.parametrize("layout", ["standard", "compact"])
+def test_the_encoder_has_twelve_convolutions_and_one_attention_layer(layout):
+    kinds = [type(layer) for layer in make_policy(3, layout=layout).encoder.modules()]
     assert (kinds.count(nn.Conv2d), kinds.count(Attention)) == (12, 1)
 
 
 @pytest.mark.parametrize("size", [32, 50, 64, 67, 84, 128])
-def test_any_image_size_gives_an_action(size):
-    action = make_policy(image_size=size).act(frames(2, 1, size=size).numpy())
+@pytest.mark.parametrize("layout", ["standard", "compact"])
+def test_any_image_size_gives_an_action(size, layout):
+    action = make_policy(image_size=size, layout=layout).act(frames(2, 1, size=size).numpy())
     assert action.shape == (2, 5) and action.dtype == np.float32
 
 
@@ -290,11 +292,11 @@ def test_without_the_critic_loss_only_the_actor_moves():
 
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
 def test_muon_follows_torchs_on_a_matrix(shape):
-    ours, theirs = nn.Parameter(torch.zeros(shape)), nn.Parameter(torch.zeros(shape))
-    optimizer = teacher.Muon([ours, nn.Parameter(torch.zeros(3))])
+    ours, theirs = (nn.Parameter(torch.full(shape, 0.1)) for _ in range(2))
+    optimizer = teacher.Muon([ours, nn.Parameter(torch.zeros(3))], weight_decay=1)
     optimizer.set_learning_rate(0.1)
     reference = torch.optim.Muon(
-        [theirs], lr=0.1, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw"
+        [theirs], lr=0.1, weight_decay=1, momentum=0.9, adjust_lr_fn="match_rms_adamw"
     )
     for gradient in torch.randn(3, *shape):
         ours.grad, theirs.grad = gradient.clone(), gradient.clone()
@@ -331,6 +333,15 @@ def test_a_restored_optimiser_carries_on_with_tensors_of_its_own():
     assert torch.equal(step(*first, seed=2), step(*second, seed=2))
 
 
+@pytest.mark.parametrize(("error", "loss"), [(0.2, 0.2**2), (-0.5, 0.5**2), (1.5, 1.5 - 0.25)])
+def test_the_smooth_action_loss_is_eq_5_for_small_errors_and_linear_beyond(error, loss):
+    policy, images = make_policy(), frames(2, 1)
+    batch = {"images": images, "joints": None, "teacher_features": None}
+    batch["teacher_action"] = policy(images)[0].detach() + error
+    distillation = student.Distillation(policy, student.Args(feat_loss="none"))
+    assert distillation(batch)[0].item() == pytest.approx(loss, rel=1e-4)
+
+
 def test_the_feature_losses():
     ours, theirs = torch.randn(6, 64), torch.randn(6, 64)
 
@@ -359,9 +370,9 @@ def test_each_of_the_students_losses_reaches_its_encoder(feat_loss, wrong_action
     policy, images = make_policy(), frames(4, 1)
     batch = {"images": images, "joints": None, "teacher_features": torch.randn(4, 64)}
     batch["teacher_action"] = policy(images)[0].detach() + wrong_actions
-    loss, losses = student.Distillation(policy, student.Args(feat_loss=feat_loss, feat_weight=3))(
-        batch
-    )
+    loss, losses = student.Distillation(
+        policy, student.Args(feat_loss=feat_loss, feat_weight=3, action_loss="mse")
+    )(batch)
     loss.backward()
     assert policy.encoder.convolutions[0].weight.grad.any() == moves
     assert loss.item() == pytest.approx(wrong_actions + 3 * losses["losses/feature_loss"].item())

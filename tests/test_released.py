@@ -103,6 +103,17 @@ def test_a_student_finds_a_relative_teacher_from_another_folder(tmp_path):
     assert (folder / "teacher-copy.pt").read_bytes() == (tmp_path / "mine.pt").read_bytes()
 
 
+def test_a_student_keeps_the_recipe_that_it_began_with(tmp_path):
+    args = distill_student.parse_flags(["--resume", "--run-dir", str(unpack("student", tmp_path))])
+    assert (args.layout, args.schedule, args.action_loss) == ("standard", "plateau", "mse")
+    assert (args.weight_decay, args.approach_share, args.hold_share) == (0, 1, 0.15)
+
+
+def test_a_teacher_keeps_all_of_its_recording(tmp_path):
+    change(unpack("teacher", tmp_path), {"demos": "takes.jsonl", "num_demos": 1})
+    assert teacher_sac.parse_flags(["--resume", "--run-dir", str(tmp_path)]).num_demos is None
+
+
 def test_a_paper_run_keeps_the_recipe_that_it_began_with(tmp_path):
     change(unpack("teacher", tmp_path), {"paper": True, "n_step": 1})
     args = teacher_sac.parse_flags(["--resume", "--run-dir", str(tmp_path)])

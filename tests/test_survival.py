@@ -216,7 +216,7 @@ def test_a_student_resumes_from_anywhere_once_its_teacher_and_init_are_gone(tmp_
 
 def test_a_teacher_refuses_changed_demonstrations_but_not_moved_ones(tmp_path, monkeypatch):
     demos = Path(shutil.copy(ROOT / "tests/released/recording.jsonl", tmp_path))
-    stop_here(monkeypatch, teacher_sac, tmp_path / "run", "--demos", demos, "--num-demos", 50)
+    stop_here(monkeypatch, teacher_sac, tmp_path / "run", "--demos", demos)
     demos.write_text(demos.read_text().splitlines()[0])
     with pytest.raises(ValueError, match="has changed"):
         resume_here(teacher_sac, tmp_path / "run")

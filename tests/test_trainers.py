@@ -1,5 +1,6 @@
 """Both trainers through their command lines: every experiment's flags, the run folder, and bad input."""
 
+import itertools
 import json
 import shutil
 import subprocess
@@ -102,8 +103,10 @@ def test_a_student_without_joints_learns_from_a_teacher_with_them_as_in_the_pape
     assert (saved["spec"]["width"], saved["spec"]["joint_state"]) == (12, False)
 
 
-def test_init_starts_from_an_earlier_student_of_the_same_shape(tmp_path):
+def test_init_starts_from_an_earlier_student_and_takes_its_shape(tmp_path):
     assert "width=64" in refusal(STUDENT, "--init", "student-cube", cwd=tmp_path)
+    args = distill_student.parse_flags(["--init", "student-cube-robust"])
+    assert (args.layout, args.width) == ("standard", 96)
     succeed(
         STUDENT,
         "--init",
@@ -200,8 +203,6 @@ def test_a_teachers_own_lifts_train_the_next_teacher(tmp_path):
         "mug",
         "--demos",
         tmp_path / "lifts.jsonl",
-        "--num-demos",
-        50,
         "--run-dir",
         tmp_path / "run",
     )
@@ -222,14 +223,14 @@ def test_the_student_acts_from_one_camera_an_episode():
     assert env.student_camera != camera
 
 
-def test_fewer_views_are_drawn_once_the_object_is_off_the_table():
+def test_fewer_views_are_drawn_on_the_way_down_and_once_the_object_is_off_the_table():
     env = student_env(distill_student.StudentEnv, views=6)
     obs, drawn, reward = env.reset(seed=0)[0], [], 0
     while not reward:
         drawn.append(int(obs["rendered"].sum()))
         assert obs["views"].any(axis=(1, 2, 3, 4)).tolist() == obs["rendered"].tolist()
         obs, reward, *_ = env.step(teacher_sac.scripted_action(env))
-    assert drawn == sorted(drawn, reverse=True) and set(drawn) == {6, 2}
+    assert [count for count, _ in itertools.groupby(drawn)] == [3, 6, 2]
 
 
 def test_domain_randomisation_changes_the_students_frames_and_not_the_teachers():
