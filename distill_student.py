@@ -115,12 +115,12 @@ class Args:
     """not in the paper: vary the look of the student's scene and the arm's lag, for a real arm"""
     init: str | None = None
     """not in the paper: start from this student's weights, to train it on or add joint angles"""
-    total_timesteps: int = 36_000
-    """control steps, over all envs; 48000 for the mug, and 66000 with --domain-rand or --paper"""
+    total_timesteps: int = 48_000
+    """control steps, over all envs; the mug, --domain-rand and --paper default to SLOW_RECIPE"""
     teacher_steps: int = 500
     """control steps in which the teacher drives, before the student first does"""
     teacher_share: float = 0.0
-    """not in the paper: the share of later steps in which the teacher drives"""
+    """departure when above 0: the share of later steps in which the teacher drives"""
     buffer_size: int = 50_000
     """views that the replay buffer keeps"""
     train_frequency: int = 4
@@ -1109,6 +1109,20 @@ def start_from(earlier: Policy, student: Policy) -> None:
 
 # ---- This script's flags and saves ---------------------------------------------------------------
 
+SLOW_RECIPE: dict[str, Any] = {  # for harder runs, as the defaults in Args are tuned on the cube
+    "total_timesteps": 66_000,
+    "teacher_share": 0.2,
+    "train_frequency": 5,
+    "batch_size": 96,
+    "learning_rate": 2e-3,
+    "schedule": "plateau",
+    "weight_decay": 0.0,
+    "layout": "standard",
+    "episode_steps": 36,
+    "hold_share": 0.15,
+    "approach_share": 1.0,
+    "action_loss": "mse",
+}
 PAPER: dict[str, Any] = {  # what --paper sets
     "layout": "standard",
     "width": None,
@@ -1118,6 +1132,7 @@ PAPER: dict[str, Any] = {  # what --paper sets
     "approach_share": 1.0,
     "carry_share": 1.0,
     "action_loss": "mse",
+    "teacher_share": 0.0,
     "augmentation": 1.0,
     "early_updates": False,
 }
@@ -1139,8 +1154,6 @@ TABLE_I = {  # the paper's success rates by teacher cameras, from the fixed view
     3: {"cube": (99.0, 96.0), "mug": (91.6, 81.7)},
 }
 DEFAULT_TEACHER_CAMS = 3
-MUG_STEPS = 48_000
-LONG_RUN_STEPS = 66_000
 VERSION_1_FLAGS = {  # what those runs did without a flag
     "views_together": 1,
     "augmentation": 0.5,
@@ -1156,11 +1169,11 @@ VERSION_1_FLAGS = {  # what those runs did without a flag
 
 def default_flags(args: Args) -> Args:
     """The defaults that depend on other flags."""
-    defaults = Args(**PAPER) if args.paper else Args()
-    if args.paper or args.domain_rand:
-        defaults.total_timesteps = LONG_RUN_STEPS
-    elif args.task != "cube":
-        defaults.total_timesteps = MUG_STEPS
+    defaults = Args()
+    if args.task != "cube" or args.domain_rand or args.paper:
+        defaults = replace(defaults, **SLOW_RECIPE)
+    if args.paper:
+        defaults = replace(defaults, **PAPER)
     if args.init:
         spec, _ = read_checkpoint(args.init).unpack()
         shape: Any = {"layout": spec.layout, "width": spec.width, "image_size": spec.image_size}

@@ -100,6 +100,7 @@ UNDER_PAPER = {  # where the second value above is the paper's own
     "target_encoder": "--no-target-encoder",
     "early_updates": "--early-updates",
     "layout": "--layout compact",
+    "schedule": "--schedule triangle",
     "action_loss": "--action-loss smooth-l1",
 }
 NEEDS = {  # what a tiny run needs before a flag has anything to act on
@@ -212,8 +213,10 @@ def test_paper_turns_off_every_departure(trainer):
     described = [index for index, line in enumerate(lines) if '"""departure' in line]
     assert {lines[index - 1].split(":")[0].strip() for index in described} == trainer.PAPER.keys()
     ours, papers = trainer.parse_flags([]), trainer.parse_flags(["--paper"])
+    for_the_mug = trainer.parse_flags(["--task", "mug"])
     for name, value in trainer.PAPER.items():
-        assert getattr(papers, name) == value != getattr(ours, name)
+        assert getattr(papers, name) == value
+        assert value != getattr(ours, name) or value != getattr(for_the_mug, name)
 
 
 @pytest.mark.parametrize("trainer", CHANGES)
@@ -240,9 +243,9 @@ def test_parsing_has_no_side_effects(trainer, tmp_path, monkeypatch):
         (teacher_sac, "", 15_000),
         (teacher_sac, "--cams 1", 60_000),
         (teacher_sac, "--task mug --total-timesteps 15000", 15_000),
-        (distill_student, "", 36_000),
-        (distill_student, "--task mug", 48_000),
-        (distill_student, "--task mug --domain-rand", 66_000),
+        (distill_student, "", 48_000),
+        (distill_student, "--task mug", 66_000),
+        (distill_student, "--domain-rand", 66_000),
     ],
 )
 def test_the_default_budget_follows_the_task_unless_one_is_given(trainer, flags, steps):
