@@ -19,8 +19,6 @@ is what one placement of the student's camera shows.
     3. The task          actions, cameras, the env, and what the student sees of it
     4. Beyond the paper  domain randomisation, and starting from an earlier student
     5. Machinery         the optimiser, flags, logs and saves, trials and the simulator
-
-A block between >>> and <<< is shared with the other scripts, so that each can stand alone.
 """
 
 from __future__ import annotations
@@ -115,44 +113,46 @@ class Args:
     """not in the paper: vary the look of the student's scene and the arm's lag, for a real arm"""
     init: str | None = None
     """not in the paper: start from this student's weights, to train it on or add joint angles"""
-    total_timesteps: int = 48_000
-    """control steps, over all envs; the mug, --domain-rand and --paper default to SLOW_RECIPE"""
+    quick: bool = False
+    """default to a cheaper recipe for ablations, which scores a little lower"""
+    total_timesteps: int = 66_000
+    """control steps, over all envs"""
     teacher_steps: int = 500
     """control steps in which the teacher drives, before the student first does"""
-    teacher_share: float = 0.0
-    """departure when above 0: the share of later steps in which the teacher drives"""
     buffer_size: int = 50_000
     """views that the replay buffer keeps"""
-    train_frequency: int = 4
+    train_frequency: int = 5
     """control steps for each update"""
-    batch_size: int = 64
+    batch_size: int = 96
     """views in an update"""
     views_together: int = 1
     """not in the paper: sample this many neighbouring views at a time, for a loss that pairs them"""
-    learning_rate: float = 6e-3
+    learning_rate: float = 2e-3
     """at its peak"""
-    schedule: Literal["triangle", "plateau"] = "triangle"
-    """the rate rises quickly, or holds for half of the run; it then falls to zero"""
-    weight_decay: float = 0.1
+    schedule: Literal["plateau", "triangle"] = "plateau"
+    """the rate holds for half of the run, or rises quickly; it then falls to zero"""
+    weight_decay: float = 0.0
     """of the weight matrices"""
-    layout: Literal["compact", "standard"] = "compact"
-    """departure: the shape of the encoder (paper: standard, the teacher's)"""
+    layout: Literal["standard", "compact"] = "standard"
+    """departure when compact: the shape of the encoder; standard is the teacher's"""
     width: int | None = 64
     """departure: channels in the encoder (paper: None, the teacher's)"""
-    episode_steps: int = 70
+    episode_steps: int = 36
     """departure: cut training episodes at this length (paper: 100)"""
     lifted_steps: int = 2
     """departure: cut them after this many lifted steps too (paper: 100)"""
-    hold_share: float = 0.04
+    hold_share: float = 0.15
     """the share of episodes that are not cut at a lift, so that it learns to hold on"""
+    teacher_share: float = 0.2
+    """departure: the share of later steps in which the teacher drives (paper: 0)"""
     views: int = 8
     """departure: store each state from this many random views (paper: 1)"""
-    approach_share: float = 0.5
-    """departure: render only this share of them while the hand is still high (paper: 1)"""
+    approach_share: float = 1.0
+    """departure when below 1: render only this share of them while the hand is still high"""
     carry_share: float = 0.25
     """departure: and only this share once the object is off the table (paper: 1)"""
-    action_loss: Literal["smooth-l1", "mse"] = "smooth-l1"
-    """departure: smooth-l1 squares only small errors, so that outliers pull less (paper: mse)"""
+    action_loss: Literal["mse", "smooth-l1"] = "mse"
+    """departure when smooth-l1, which squares only small errors so that outliers pull less"""
     augmentation: float = 0.5
     """departure: the shift and colour jitter, as a share of the teacher's (paper: 1)"""
     early_updates: bool = True
@@ -350,6 +350,8 @@ def train(args: Args) -> None:
 
 
 # ==== 2. The networks =============================================================================
+
+# A block between >>> and <<< is shared with the other scripts, so that each can stand alone.
 
 # >>> networks (owner: evaluate.py)
 FEATURES = 64  # the size of o in Eq. 2
@@ -1109,19 +1111,19 @@ def start_from(earlier: Policy, student: Policy) -> None:
 
 # ---- This script's flags and saves ---------------------------------------------------------------
 
-SLOW_RECIPE: dict[str, Any] = {  # for harder runs, as the defaults in Args are tuned on the cube
-    "total_timesteps": 66_000,
-    "teacher_share": 0.2,
-    "train_frequency": 5,
-    "batch_size": 96,
-    "learning_rate": 2e-3,
-    "schedule": "plateau",
-    "weight_decay": 0.0,
-    "layout": "standard",
-    "episode_steps": 36,
-    "hold_share": 0.15,
-    "approach_share": 1.0,
-    "action_loss": "mse",
+QUICK: dict[str, Any] = {  # what --quick sets
+    "total_timesteps": 48_000,
+    "teacher_share": 0.0,
+    "train_frequency": 4,
+    "batch_size": 64,
+    "learning_rate": 6e-3,
+    "schedule": "triangle",
+    "weight_decay": 0.1,
+    "layout": "compact",
+    "episode_steps": 70,
+    "hold_share": 0.04,
+    "approach_share": 0.5,
+    "action_loss": "smooth-l1",
 }
 PAPER: dict[str, Any] = {  # what --paper sets
     "layout": "standard",
@@ -1158,6 +1160,7 @@ VERSION_1_FLAGS = {  # what those runs did without a flag
     "views_together": 1,
     "augmentation": 0.5,
     "early_updates": True,
+    "quick": False,
     "schedule": "plateau",
     "weight_decay": 0.0,
     "layout": "standard",
@@ -1170,8 +1173,8 @@ VERSION_1_FLAGS = {  # what those runs did without a flag
 def default_flags(args: Args) -> Args:
     """The defaults that depend on other flags."""
     defaults = Args()
-    if args.task != "cube" or args.domain_rand or args.paper:
-        defaults = replace(defaults, **SLOW_RECIPE)
+    if args.quick:
+        defaults = replace(defaults, **QUICK)
     if args.paper:
         defaults = replace(defaults, **PAPER)
     if args.init:
@@ -1196,9 +1199,12 @@ def check_flags(args: Args) -> None:
         "the run would make no update; raise --total-timesteps",
     )
     teacher_always_drives = args.teacher_steps >= args.total_timesteps
+    plain = default_flags(replace(args, quick=False, init=None))
+    as_without_quick = all(getattr(args, name) == getattr(plain, name) for name in QUICK)
     refuse_idle_run_flags(
         args,
         [
+            ("quick", as_without_quick, "when all of its flags are set"),
             ("feat_weight", args.feat_loss == "none", "with --feat-loss none"),
             ("feat_loss", args.feat_weight == 0, "with --feat-weight 0"),
             ("approach_share", args.views == 1, "with one view of each state"),

@@ -32,7 +32,7 @@ def test_a_short_run_teaches_the_student_to_lift(tmp_path, monkeypatch):
     flags = (
         "--total-timesteps 2400 --episode-steps 14 --train-frequency 2 --batch-size 24 --views 2"
     )
-    machine = f"--teacher-cams 1 --num-envs 4 --threads 1 --evals 0 --no-cuda --run-dir {tmp_path}"
+    machine = f"--quick --teacher-cams 1 --num-envs 4 --threads 1 --evals 0 --no-cuda --run-dir {tmp_path}"
     args = distill_student.parse_flags(f"{flags} {machine}".split())
     assert lifts(train_unscored(distill_student, args), "fixed", 20) >= 8
 
@@ -57,18 +57,15 @@ def test_demonstrations_fill_their_share_of_a_batch_and_their_imitation_fades(
 @pytest.mark.parametrize("trainer", [teacher_sac, distill_student])
 def test_the_learning_rate_holds_for_half_the_run_then_falls_to_zero(trainer, monkeypatch):
     rates = []
-    plateau = ["--schedule", "plateau"] if trainer is distill_student else []
     spy_on(monkeypatch, trainer.Muon, "step", lambda muon: rates.append(muon.learning_rate.item()))
-    train_tiny(
-        trainer, "--total-timesteps", 80, "--train-frequency", 10, "--learning-rate", 0.01, *plateau
-    )
+    train_tiny(trainer, "--total-timesteps", 80, "--train-frequency", 10, "--learning-rate", 0.01)
     assert rates[-7:] == pytest.approx([0.01] * 4 + [0.0075, 0.005, 0.0025], abs=3e-4)
 
 
-def test_the_students_rate_rises_quickly_and_then_falls_steadily(monkeypatch):
+def test_the_quick_students_rate_rises_quickly_and_then_falls_steadily(monkeypatch):
     rates, muon = [], distill_student.Muon
     spy_on(monkeypatch, muon, "step", lambda muon: rates.append(muon.learning_rate.item()))
-    flags = "--total-timesteps 100 --train-frequency 2 --learning-rate 0.01 --views 1"
+    flags = "--quick --total-timesteps 100 --train-frequency 2 --learning-rate 0.01 --views 1"
     train_tiny(distill_student, *flags.split())
     assert rates[0] == pytest.approx(0.01 * 2 / 3)
     assert rates[1:] == pytest.approx([0.01 * left / 97 for left in range(96, 0, -2)], abs=2e-4)
@@ -98,7 +95,7 @@ def test_the_teacher_drives_at_first_and_then_for_its_share(share, monkeypatch):
     assert by_teacher[10:].mean() == pytest.approx(share, abs=share / 4)
 
 
-@pytest.mark.parametrize(("flag", "first"), [("--early-updates", 4), ("--no-early-updates", 24)])
+@pytest.mark.parametrize(("flag", "first"), [("--early-updates", 6), ("--no-early-updates", 26)])
 def test_updates_wait_for_the_end_of_line_9_only_in_the_papers_order(flag, first, tmp_path):
     train_tiny(distill_student, "--teacher-steps", 20, flag, "--run-dir", tmp_path)
     assert next(row["step"] for row in rows(tmp_path) if "losses/loss" in row) == first + 2

@@ -42,7 +42,7 @@ def test_a_changed_copy_trains_against_the_shipped_teacher_and_is_scored(mine, t
     subprocess.run([sys.executable, mine, *flags], cwd=tmp_path, check=True)
     assert rows(run)[-1]["losses/feature_loss"] > 0
 
-    layers = len(evaluate.compact_layout(8).convolutions)
+    layers = len(evaluate.standard_layout(8).convolutions)
     assert "encoder.convolutions" in refusal("evaluate.py", "--checkpoint", run)
     assert not [name for name in checkpoint(run)["weights"] if "head" in name]
     policy = evaluate.load_policy(run, evaluate.import_network(mine))

@@ -84,12 +84,13 @@ STUDENT_CHANGES = {
     "views": "--views 3",
     "carry_share": "--carry-share 0.5",
     "teacher_share": "--teacher-share 0.9",
-    "schedule": "--schedule plateau",
+    "quick": "--quick",
+    "schedule": "--schedule triangle",
     "weight_decay": "--weight-decay 1",
-    "layout": "--layout standard",
+    "layout": "--layout compact",
     "hold_share": "--hold-share 0.99",
     "approach_share": "--approach-share 0.25",
-    "action_loss": "--action-loss mse",
+    "action_loss": "--action-loss smooth-l1",
     "augmentation": "--augmentation 0.75",
     "early_updates": "--no-early-updates",
 }
@@ -99,15 +100,12 @@ UNDER_PAPER = {  # where the second value above is the paper's own
     "soft_target": "--no-soft-target",
     "target_encoder": "--no-target-encoder",
     "early_updates": "--early-updates",
-    "layout": "--layout compact",
-    "schedule": "--schedule triangle",
-    "action_loss": "--action-loss smooth-l1",
 }
 NEEDS = {  # what a tiny run needs before a flag has anything to act on
     (teacher_sac, "fusion"): "--cams 2",
     (teacher_sac, "buffer_size"): "--total-timesteps 130",
     (distill_student, "buffer_size"): "--total-timesteps 130",
-    (distill_student, "init"): "--width 4 --layout standard",
+    (distill_student, "init"): "--width 4",
 }
 REFUSED_UNDER_PAPER = {"approach_share", "carry_share", "views_together", "hold_share"}
 
@@ -213,10 +211,10 @@ def test_paper_turns_off_every_departure(trainer):
     described = [index for index, line in enumerate(lines) if '"""departure' in line]
     assert {lines[index - 1].split(":")[0].strip() for index in described} == trainer.PAPER.keys()
     ours, papers = trainer.parse_flags([]), trainer.parse_flags(["--paper"])
-    for_the_mug = trainer.parse_flags(["--task", "mug"])
+    quick = getattr(trainer, "QUICK", {})
     for name, value in trainer.PAPER.items():
         assert getattr(papers, name) == value
-        assert value != getattr(ours, name) or value != getattr(for_the_mug, name)
+        assert value != getattr(ours, name) or value != quick[name]
 
 
 @pytest.mark.parametrize("trainer", CHANGES)
@@ -243,12 +241,11 @@ def test_parsing_has_no_side_effects(trainer, tmp_path, monkeypatch):
         (teacher_sac, "", 15_000),
         (teacher_sac, "--cams 1", 60_000),
         (teacher_sac, "--task mug --total-timesteps 15000", 15_000),
-        (distill_student, "", 48_000),
-        (distill_student, "--task mug", 66_000),
-        (distill_student, "--domain-rand", 66_000),
+        (distill_student, "", 66_000),
+        (distill_student, "--quick", 48_000),
     ],
 )
-def test_the_default_budget_follows_the_task_unless_one_is_given(trainer, flags, steps):
+def test_the_default_budget_follows_the_other_flags_unless_one_is_given(trainer, flags, steps):
     assert trainer.parse_flags(flags.split()).total_timesteps == steps
 
 

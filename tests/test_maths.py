@@ -338,7 +338,9 @@ def test_the_smooth_action_loss_is_eq_5_for_small_errors_and_linear_beyond(error
     policy, images = make_policy(), frames(2, 1)
     batch = {"images": images, "joints": None, "teacher_features": None}
     batch["teacher_action"] = policy(images)[0].detach() + error
-    distillation = student.Distillation(policy, student.Args(feat_loss="none"))
+    distillation = student.Distillation(
+        policy, student.Args(feat_loss="none", action_loss="smooth-l1")
+    )
     assert distillation(batch)[0].item() == pytest.approx(loss, rel=1e-4)
 
 

@@ -65,7 +65,7 @@ def test_a_default_run_fills_its_folder_and_a_copy_of_the_script_repeats_it(scri
         (TEACHER, "--cams 1 --wobble 0.3 --margin-weight 1", {"cams": 1}),
         (
             STUDENT,
-            "--task mug --teacher-cams 2 --feat-loss sim --curriculum none",
+            "--quick --task mug --teacher-cams 2 --feat-loss sim --curriculum none",
             {"task": "mug", "cams": 1},
         ),
         (
@@ -105,7 +105,7 @@ def test_a_student_without_joints_learns_from_a_teacher_with_them_as_in_the_pape
 
 def test_init_starts_from_an_earlier_student_and_takes_its_shape(tmp_path):
     assert "width=64" in refusal(STUDENT, "--init", "student-cube", cwd=tmp_path)
-    args = distill_student.parse_flags(["--init", "student-cube-robust"])
+    args = distill_student.parse_flags(["--quick", "--init", "student-cube-robust"])
     assert (args.layout, args.width) == ("standard", 96)
     succeed(
         STUDENT,
@@ -224,7 +224,7 @@ def test_the_student_acts_from_one_camera_an_episode():
 
 
 def test_fewer_views_are_drawn_on_the_way_down_and_once_the_object_is_off_the_table():
-    env = student_env(distill_student.StudentEnv, views=6)
+    env = student_env(distill_student.StudentEnv, views=6, approach_share=0.5)
     obs, drawn, reward = env.reset(seed=0)[0], [], 0
     while not reward:
         drawn.append(int(obs["rendered"].sum()))
