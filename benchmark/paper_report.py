@@ -34,7 +34,7 @@ DEPARTURES = {
     "student-3cam": "student",
     "student-paper": "student, both --paper",
 }
-PAPER_FLAGS = {"teacher": teacher_sac.PAPER, "student": distill_student.PAPER}
+TRAINERS: dict[str, Any] = {"teacher": teacher_sac, "student": distill_student}
 FIGURES = ("learning_curves.png", "feature_losses.png", "view_maps.png")
 
 
@@ -79,9 +79,13 @@ def departures_table(results: Results) -> str:
     """The table, and what --paper sets today that the code of its rows could not."""
     table = cube_table(results, "3 cameras", DEPARTURES, seeds=1)
     lacking = []
-    for role, flags in PAPER_FLAGS.items():
+    for role, trainer in TRAINERS.items():
         for run in results.seeds("cube", f"{role}-paper", count=1):
-            absent = [spell(name, flags[name]) for name in flags if name not in run["args"]]
+            absent = [
+                spell(name, value)
+                for name, value in trainer.PAPER.items()
+                if name not in run["args"] and trainer.VERSION_1_FLAGS.get(name) != value
+            ]
             if absent:
                 lacking.append(f"- The {role} lacked {' and '.join(absent)}.")
     if not lacking:

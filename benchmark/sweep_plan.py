@@ -290,10 +290,13 @@ def make_teacher(planner: Planner, point: Point, student: Any) -> Job:
 def labelled_once(jobs: list[Job]) -> list[Job]:
     """Drop the jobs that repeat another, and give each recipe a label of its own."""
     varied = {role: varied_flags(jobs, role) for role in STEPS_PER_SECOND}
+    budgets = {role: {j.args.total_timesteps for j in jobs if j.role == role} for role in varied}
     labels: dict[str, str] = {}
     unique: dict[Path, Job] = {}
     for job in jobs:
         flags = [f"{name} {value}" for name, value in job.point.items() if name in varied[job.role]]
+        if len(budgets[job.role]) > 1 and "total-timesteps" not in varied[job.role]:
+            flags.append(f"{job.args.total_timesteps} steps")  # a default that other flags decide
         label = readable(", ".join([job.role, *flags]))
         if job.folder in unique:
             if label != unique[job.folder].label:

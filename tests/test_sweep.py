@@ -100,13 +100,13 @@ def test_runs_keep_within_the_cores_and_the_memory(cores, gigabytes, at_once, tm
 
 
 def test_the_report_averages_the_finished_seeds(tmp_path):
-    jobs = plan("teacher --cams 1 3 --seed 1 2 3", tmp_path)
+    jobs = plan("teacher --cams 1 2 --seed 1 2 3", tmp_path)
     finish(jobs[0], 0.5, [(100, 0.0), (200, 0.4)])
     finish(jobs[1], 0.7, [(100, 0.2), (200, 0.8)])
     _, _, first, second = cells(sweep_report.table(jobs))
     assert first[:2] == ["teacher, cams 1", "2 of 3"]
     assert first[2:] == ["100.0 ± 0.0", "8000 ± 0", "60.0 ± 14.1", "600 ± 141"]
-    assert second == ["teacher, cams 3", "0 of 3", "-", "-", "-", "-"]
+    assert second == ["teacher, cams 2", "0 of 3", "-", "-", "-", "-"]
 
     (axes,) = sweep_report.plot(jobs).axes
     (line,) = axes.lines
