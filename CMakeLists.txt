@@ -12,13 +12,12 @@ target_compile_options(replay PRIVATE -Wall -Wextra)
 target_link_libraries(replay PRIVATE Threads::Threads)
 
 # The package is put together here. A viewdistill/ folder in the checkout would shadow the installed one.
-file(WRITE ${PROJECT_BINARY_DIR}/__init__.py
-     "\"\"\"Distil a multi-camera robot policy into one that works from any single view.\"\"\"\n")
 file(WRITE ${PROJECT_BINARY_DIR}/py.typed "")
 file(GLOB checkpoints CONFIGURE_DEPENDS checkpoints/*.pt)
 
 install(TARGETS replay LIBRARY DESTINATION viewdistill)
-install(FILES csrc/replay.pyi ${PROJECT_BINARY_DIR}/__init__.py ${PROJECT_BINARY_DIR}/py.typed DESTINATION viewdistill)
+install(FILES csrc/replay.pyi csrc/__init__.py ${PROJECT_BINARY_DIR}/py.typed DESTINATION viewdistill)
 install(FILES teacher_sac.py distill_student.py evaluate.py real_robot.py DESTINATION viewdistill)
 install(FILES tools/polymetis_bridge.py DESTINATION viewdistill/tools)
+install(DIRECTORY objects/cube objects/mug DESTINATION viewdistill/objects)
 install(FILES ${checkpoints} DESTINATION viewdistill/checkpoints)

@@ -17,7 +17,7 @@ is what one placement of the student's camera shows.
     1. The method        the flags, the losses, the curriculum and the loop; you can stop there
     2. The networks      the encoder, the policy, and the student's own classes for you to change
     3. The task          actions, cameras, the env, and what the student sees of it
-    4. Beyond the paper  domain randomisation, and starting from an earlier student
+    4. Beyond the paper  domain randomisation, for a real arm
     5. Machinery         the optimiser, flags, logs and saves, trials and the simulator
 """
 
@@ -57,7 +57,7 @@ import pybullet_data
 import torch
 import tyro
 from matplotlib.figure import Figure
-from PIL import Image
+from PIL import Image, ImageDraw
 from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm import tqdm
@@ -69,8 +69,8 @@ from viewdistill.replay import ReplayBuffer
 @dataclass
 class Args:
     # >>> run_flags (owner: teacher_sac.py)
-    task: Literal["cube", "mug"] = "cube"
-    """the object to lift"""
+    task: str = "cube"
+    """the object to lift: cube, mug, or one that tools/add_object.py has put in objects/"""
     seed: int = 1
     """the same seed and flags give the same run on one CPU machine"""
     run_dir: str | None = None
@@ -88,14 +88,14 @@ class Args:
     cuda: bool = True
     """train on a CUDA device if there is one"""
     evals: int = 8
-    """evaluations during training, evenly spaced, for the learning curve"""
-    eval_episodes: int = 100
-    """trials in each evaluation, and in each final score"""
+    """evaluations after the one at step 0, for the learning curve; the early ones are closer"""
+    eval_episodes: int | None = None
+    """trials in each evaluation and final score; by default 100, or fewer to suit a short run"""
     tensorboard: bool = False
     """log to TensorBoard too"""
     track: bool = False
     """log to TensorBoard and mirror that to Weights & Biases"""
-    # <<< run_flags 2aa96e80
+    # <<< run_flags 62220a45
 
     teacher_cams: Literal[1, 2, 3] | None = None
     """learn from the shipped teacher with this many cameras (3, unless --teacher is given)"""
@@ -103,65 +103,71 @@ class Args:
     """learn from this checkpoint instead: a file, a run folder or a shipped name"""
     feat_loss: Literal["mse", "sim", "none"] = "mse"
     """match the teacher's features (Eq. 8), their similarities (Eq. 6), or only its actions"""
-    feat_weight: float = 1.0
-    """the feature loss's weight beside the action loss"""
+    feat_weight: float = 8.0
+    """the feature loss's weight beside the action loss; each loss has a tuned default"""
     curriculum: Literal["linear", "adaptive", "none"] = "linear"
     """widen the camera's range steadily as the paper does, as success allows, or at once"""
+    azimuth_range: tuple[float, float] = (-60, 60)
+    """where the camera may stand, in degrees round the table; 0 faces the robot, 90 is on its left"""
+    elevation_range: tuple[float, float] = (20, 55)
+    """in degrees above the table"""
+    distance_range: tuple[float, float] = (0.75, 1.1)
+    """in metres from the middle of the workspace"""
     image_size: int = 84
     """the side of the student's frames, in pixels"""
     domain_rand: bool = False
     """not in the paper: vary the look of the student's scene and the arm's lag, for a real arm"""
     init: str | None = None
     """not in the paper: start from this student's weights, to train it on or add joint angles"""
-    quick: bool = False
-    """default to a cheaper recipe for ablations, which scores a little lower"""
-    total_timesteps: int = 66_000
-    """control steps, over all envs"""
+    total_timesteps: int = 30_000
+    """control steps, over all envs; 8000 suits an ablation, and harder runs default to more"""
     teacher_steps: int = 500
     """control steps in which the teacher drives, before the student first does"""
     buffer_size: int = 50_000
     """views that the replay buffer keeps"""
-    train_frequency: int = 5
+    train_frequency: int = 4
     """control steps for each update"""
-    batch_size: int = 96
+    batch_size: int = 64
     """views in an update"""
     views_together: int = 1
     """not in the paper: sample this many neighbouring views at a time, for a loss that pairs them"""
-    learning_rate: float = 2e-3
+    learning_rate: float = 8e-3
     """at its peak"""
-    schedule: Literal["plateau", "triangle"] = "plateau"
-    """the rate holds for half of the run, or rises quickly; it then falls to zero"""
-    weight_decay: float = 0.0
+    decay_from: float = 0.1
+    """the fraction of the run after which the rate falls steadily to zero"""
+    weight_decay: float = 0.1
     """of the weight matrices"""
-    layout: Literal["standard", "compact"] = "standard"
-    """departure when compact: the shape of the encoder; standard is the teacher's"""
+    layout: Literal["standard", "compact"] = "compact"
+    """departure: the shape of the encoder (paper: standard, the teacher's)"""
     width: int | None = 64
     """departure: channels in the encoder (paper: None, the teacher's)"""
-    episode_steps: int = 36
+    episode_steps: int = 60
     """departure: cut training episodes at this length (paper: 100)"""
     lifted_steps: int = 2
     """departure: cut them after this many lifted steps too (paper: 100)"""
-    hold_share: float = 0.15
+    hold_share: float = 0.04
     """the share of episodes that are not cut at a lift, so that it learns to hold on"""
     teacher_share: float = 0.2
     """departure: the share of later steps in which the teacher drives (paper: 0)"""
+    handover: bool = True
+    """departure: that share falls to 0 as the episodes grow to their full length (paper: off)"""
     views: int = 8
     """departure: store each state from this many random views (paper: 1)"""
-    approach_share: float = 1.0
-    """departure when below 1: render only this share of them while the hand is still high"""
+    approach_share: float = 0.5
+    """departure: render only this share of them while the hand is still high (paper: 1)"""
     carry_share: float = 0.25
     """departure: and only this share once the object is off the table (paper: 1)"""
-    action_loss: Literal["mse", "smooth-l1"] = "mse"
-    """departure when smooth-l1, which squares only small errors so that outliers pull less"""
-    augmentation: float = 0.5
-    """departure: the shift and colour jitter, as a share of the teacher's (paper: 1)"""
+    action_loss: Literal["mse", "smooth-l1"] = "smooth-l1"
+    """departure: square only the small errors, so that outliers pull less (paper: mse)"""
+    augmentation: tuple[int, float] = (3, 0.0)
+    """departure: the largest pixel shift and colour jitter (paper: the teacher's, 4 0.2)"""
     early_updates: bool = True
     """departure: update the student during --teacher-steps too (paper: off)"""
 
 
 CURRICULUM_EPISODES = 50  # the paper widens the camera's range this often
 MIN_CURRICULUM_STAGES = 3  # a short run widens it more often, to have this many
-PEAK_AT = 0.03  # the fraction of the run over which the learning rate rises
+WARM_UP = 0.03  # the fraction of the run over which the learning rate rises
 ADAPTIVE_SUCCESS_RATE = 0.6  # below this, the adaptive curriculum narrows the range again
 
 
@@ -221,11 +227,11 @@ def next_spread(args: Args, spread: float, success_rate: float) -> float:
 
 
 def place_cameras(
-    rng: np.random.Generator, spread: float, count: int, acting_camera: Camera | None
+    rng: np.random.Generator, args: Args, spread: float, count: int, acting_camera: Camera | None
 ) -> list[Camera]:
     """Where the views of one state are taken from. Each env calls this at every step."""
     # Eq. 4: the angle, and each other parameter, is uniform over the share `spread` of its range.
-    cameras = [Camera.random(rng, spread) for _ in range(count)]
+    cameras = [Camera.random(rng, spread, camera_range(args)) for _ in range(count)]
     # Lines 14 and 15: the student acts from the first, which moves only when an episode is done.
     if acting_camera is not None:
         cameras[0] = acting_camera
@@ -251,8 +257,8 @@ def train(args: Args) -> None:
         args.buffer_size,
         image_shape=image_shape(args),
         fields=LABEL_SIZES,  # of the joints, the teacher's action and features, and state_id
-        pad=round(args.augmentation * SHIFT_PIXELS),
-        jitter=args.augmentation * COLOUR_JITTER,
+        pad=args.augmentation[0],
+        jitter=args.augmentation[1],
         seed=args.seed,
         threads=args.threads,
     )
@@ -276,13 +282,13 @@ def train(args: Args) -> None:
     with (
         StopSignals() as stop,  # holds back Ctrl-C and the like until the loop allows a stop
         folder.opened(input_copies={"teacher-copy.pt": teacher_file.content}),
-        start_envs(lambda: env_class(args, teacher.spec, progress.spread), args.num_envs) as envs,
+        start_envs(lambda: env_class(args, teacher.spec, progress), args.num_envs) as envs,
         Log(folder, progress, envs, f"student of {teacher_file}; on {device}") as log,
         Saver(folder, snapshot) as saver,  # also saves when a stop or an error ends this block
     ):
-        curve = LearningCurve(student, args, progress, view="random")
+        curve = LearningCurve(student, args, progress)
         with stop.allowed():
-            if curve.is_due():  # when resuming, if a stop cut an evaluation short
+            if curve.is_due():  # at step 0, or if a stop cut an evaluation short
                 log.record(curve.measure())
 
         # obs["images"] has the teacher's cameras, and obs["views"] the student's views of the same
@@ -301,7 +307,8 @@ def train(args: Args) -> None:
 
             # Lines 9 and 12 start first, so that the simulators step in their own processes during
             # the update. The student that acts is therefore always one round of updates behind.
-            teacher_chance = 1 if progress.step < args.teacher_steps else args.teacher_share
+            beta = args.teacher_share * (1 - progress.fraction if args.handover else 1)  # ours
+            teacher_chance = 1 if progress.step < args.teacher_steps else beta
             teacher_drives = rng.random((args.num_envs, 1)) < teacher_chance
             envs.step_async(np.where(teacher_drives, teacher_action.cpu(), student_action.cpu()))
 
@@ -318,9 +325,9 @@ def train(args: Args) -> None:
             progress.states += args.num_envs
 
             # Line 11: update the student, on frames that the buffer has shifted and jittered.
-            rate_share = min(1, 2 * (1 - progress.fraction))  # the plateau
-            if args.schedule == "triangle":
-                rate_share = np.interp(progress.fraction, (0, PEAK_AT, 1), (0, 1, 0))
+            rate_share = np.interp(
+                progress.fraction, (0, WARM_UP, args.decay_from, 1), (0, 1, 1, 0)
+            )
             optimizer.set_learning_rate(args.learning_rate * rate_share)
             updates_due = (progress.step - first_update_step) // args.train_frequency
             while progress.updates < updates_due:
@@ -337,7 +344,7 @@ def train(args: Args) -> None:
             # The curriculum. The success rate is that of the last 50 episodes, whoever drove.
             for _ in range(stage_before, progress.episodes // stage_episodes):
                 progress.spread = next_spread(args, progress.spread, progress.success_rate)
-                envs.set_attr("spread", progress.spread)
+                envs.call("enter_stage", progress.spread, progress.fraction)
 
             with stop.allowed():
                 evaluation = curve.measure() if curve.is_due() else {}
@@ -357,7 +364,8 @@ def train(args: Args) -> None:
 FEATURES = 64  # the size of o in Eq. 2
 FIRST_STRIDE = 4
 HEAD_WIDTH = 128  # of the hidden layers of the actor and the critics
-PIXEL_MEAN = 128
+GREY = (128, 128, 128)
+TAN = (171, 138, 100)  # the table, which fills most of a frame
 PIXEL_SCALE = 64
 JOINT_SCALE = 4  # per radian, which gives the joints' movements about the pixels' size
 
@@ -374,6 +382,8 @@ class PolicySpec:
     joint_state: bool = False
     fusion: str = "concat"
     layout: str = "standard"  # or "compact"
+    camera_range: CameraRange | None = None  # of the front camera in training; None if it was fixed
+    object_digest: str | None = None  # of the object that it was trained on
 
 
 class Layout(NamedTuple):
@@ -383,6 +393,7 @@ class Layout(NamedTuple):
     halvings: int  # of a frame's side, after the first convolution
     token_features: int  # what is kept of each token before the tokens are flattened
     projection_width: int
+    zero_colour: tuple[int, ...]  # the pixel that the first convolution sees as zero
 
 
 def standard_layout(width: int) -> Layout:
@@ -401,7 +412,9 @@ def standard_layout(width: int) -> Layout:
         Residual(width),
         nn.Conv2d(width, width, 1),
     )
-    return Layout(convolutions, halvings=2, token_features=16, projection_width=256)
+    return Layout(
+        convolutions, halvings=2, token_features=16, projection_width=256, zero_colour=GREY
+    )
 
 
 def compact_layout(width: int) -> Layout:
@@ -424,7 +437,9 @@ def compact_layout(width: int) -> Layout:
         nn.ReLU(inplace=True),
         nn.Conv2d(width, width, 1),
     )
-    return Layout(convolutions, halvings=3, token_features=32, projection_width=128)
+    return Layout(
+        convolutions, halvings=3, token_features=32, projection_width=128, zero_colour=TAN
+    )
 
 
 LAYOUTS = {"standard": standard_layout, "compact": compact_layout}
@@ -438,6 +453,7 @@ class Encoder(nn.Module):
     """
 
     start_joints: Tensor
+    zero_colour: Tensor
 
     def __init__(self, spec: PolicySpec) -> None:
         super().__init__()
@@ -460,14 +476,17 @@ class Encoder(nn.Module):
             nn.Tanh(),
         )
         self.register_buffer("start_joints", torch.tensor(START_JOINTS).float(), persistent=False)
+        zero_colour = torch.tensor(layout.zero_colour).repeat(spec.image_size)  # a row of pixels
+        self.register_buffer("zero_colour", zero_colour.view(-1, 3).float(), persistent=False)
 
     def forward(self, images: Tensor, joints: Tensor | None = None) -> Tensor:
         """uint8 (B, cameras, H, W, 3) images and (B, 7) joint angles -> (B, FEATURES)."""
         self.check_input(images, joints)
         dtype = fastest_float(images.device) if self.training else torch.float32
         with torch.autocast(images.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-            pixels = images.flatten(0, 1).permute(0, 3, 1, 2).to(dtype)  # (B * cameras, 3, H, W)
-            pixels.sub_(PIXEL_MEAN).div_(PIXEL_SCALE)
+            pixels = images.flatten(0, 1).to(dtype)
+            pixels.sub_(self.zero_colour.to(dtype)).div_(PIXEL_SCALE)
+            pixels = pixels.permute(0, 3, 1, 2)  # (B * cameras, 3, H, W)
             tokens = self.convolutions(pixels).flatten(2).mT  # (B * cameras, tokens, width)
             tokens = self.self_attention(tokens + self.position.to(dtype))
             tokens = tokens.unflatten(0, images.shape[:2])  # (B, cameras, tokens, width)
@@ -575,7 +594,7 @@ def fastest_float(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-# <<< networks 948ca32b
+# <<< networks fa71ee5c
 
 
 class StudentEncoder(Encoder):
@@ -600,8 +619,12 @@ def make_student(args: Args, teacher: PolicySpec, folder: RunFolder) -> Student:
         image_size=args.image_size,
         joint_state=args.joint_state,
         layout=args.layout,
+        camera_range=camera_range(args),
+        object_digest=read_object(args.task).digest,
     )
-    with LiftEnv(args.task, spec.cams, spec.image_size) as env:
+    with LiftEnv(
+        args.task, spec.cams, spec.image_size, Camera.centre_of(camera_range(args))
+    ) as env:
         obs, _ = env.reset(seed=args.seed)
     student = Student(spec, reference_frame=torch.from_numpy(obs["images"]))
     if args.init and not folder.has_save:
@@ -639,6 +662,50 @@ CAMERA_RANGES = {
     "y": (-0.05, 0.05),
     "z": (0.05, 0.15),
 }
+CAMERA_LIMITS = {"azimuth": (-360, 360), "elevation": (0, 90), "distance": (0.2, 5)}
+FULL_TURN = 360
+
+
+@dataclass(frozen=True)
+class CameraRange:
+    """Where a random camera may stand. The defaults are those of the task's random view."""
+
+    azimuth: tuple[float, float] = CAMERA_RANGES["azimuth"]
+    elevation: tuple[float, float] = CAMERA_RANGES["elevation"]
+    distance: tuple[float, float] = CAMERA_RANGES["distance"]
+
+    def __post_init__(self) -> None:
+        for name, (lowest, highest) in CAMERA_LIMITS.items():
+            low, high = getattr(self, name)
+            if not lowest <= low <= high <= highest:
+                rule = f"LOW and then HIGH, both from {lowest} to {highest}"
+                raise InputError(f"the {name} range must be {rule}")
+        low, high = self.azimuth
+        if high - low > FULL_TURN:
+            raise InputError("the azimuth range spans more than a full turn")
+
+    def __str__(self) -> str:
+        units = {"azimuth": "degrees", "elevation": "degrees", "distance": "m"}
+        spans = [f"{name} {low:g} to {high:g} {units[name]}" for name, (low, high) in self.items()]
+        return ", ".join(spans)
+
+    def items(self) -> Iterable[tuple[str, tuple[float, float]]]:
+        return vars(self).items()
+
+    def includes(self, other: CameraRange) -> bool:
+        for name, (low, high) in self.items():
+            other_low, other_high = getattr(other, name)
+            start = other_low - low
+            if name == "azimuth":
+                if high - low == FULL_TURN:
+                    continue
+                start %= FULL_TURN
+            if start < 0 or start + (other_high - other_low) > high - low:
+                return False
+        return True
+
+
+RANDOM_RANGE = CameraRange()
 
 
 def next_pose(pose: np.ndarray, action: np.ndarray) -> np.ndarray:
@@ -647,16 +714,16 @@ def next_pose(pose: np.ndarray, action: np.ndarray) -> np.ndarray:
     return np.clip(pose + step, WORKSPACE_LOW, WORKSPACE_HIGH)
 
 
-# <<< task bfc503f1
+# <<< task 35b0649a
 
 # >>> env (owner: evaluate.py)
-REST_HEIGHT = {"cube": 0.025, "mug": 0.05}  # of the object's centre
 SPAWN_LOW = (0.4, -0.15, -math.pi)  # the object's x, y and yaw
 SPAWN_HIGH = (0.6, 0.15, math.pi)
 LIFT_HEIGHT = 0.1
 LIFT_REWARD = 100.0  # at every step at which the object is lifted
 MAX_IMAGE_SIZE = 4096
 FILM_SIZE = 168  # pixels
+CAMERA_NAMES = ("front", "hand", "side")
 SIDE_AZIMUTH = 90
 HAND_CAMERA_AHEAD = 0.06  # of the fingertips
 HAND_CAMERA_ABOVE = 0.07
@@ -684,12 +751,25 @@ class Camera:
             raise InputError(f"{self} cannot be rendered")
 
     @staticmethod
-    def random(rng: np.random.Generator, spread: float = 1.0) -> Camera:
-        """Eq. 4. `spread` is the share of each range in use: at 0, this is the front camera."""
+    def random(
+        rng: np.random.Generator, spread: float = 1.0, within: CameraRange = RANDOM_RANGE
+    ) -> Camera:
+        """Eq. 4. `spread` is the share of each range in use, about `Camera.centre_of(within)`."""
+        centre = Camera.centre_of(within)
         values = {}
-        for name, (low, high) in CAMERA_RANGES.items():
-            front = getattr(Camera, name)
-            values[name] = front + spread * (rng.uniform(low, high) - front)
+        for name, (low, high) in (CAMERA_RANGES | vars(within)).items():
+            start = getattr(centre, name)
+            values[name] = start + spread * (rng.uniform(low, high) - start)
+        return Camera(**values)
+
+    @staticmethod
+    @functools.cache
+    def centre_of(within: CameraRange) -> Camera:
+        """The front camera, moved to the middle of each range that it lies outside."""
+        values = {}
+        for name, (low, high) in within.items():
+            if not low <= getattr(Camera, name) <= high:
+                values[name] = (low + high) / 2
         return Camera(**values)
 
     def matrices(self) -> Matrices:
@@ -705,12 +785,12 @@ class Camera:
         return camera_matrices(eye, target, up, self.fov, self.aspect)
 
 
-View = Camera | Literal["fixed", "random"]  # where the front camera stands
+View = Camera | CameraRange | Literal["fixed", "random"]  # where the front camera stands
 Observation = dict[str, np.ndarray]
 
 
 class LiftEnv(gym.Env):
-    """A Panda lifts a cube or a mug. Cameras 1 to 3 are in front, on the hand and at the side.
+    """A Panda lifts the object `task`. Cameras 1 to 3 are in front, on the hand and at the side.
 
     An episode has no terminal state. It is cut after `max_steps`, or after `max_lifted_steps`
     steps with the object lifted.
@@ -720,7 +800,7 @@ class LiftEnv(gym.Env):
 
     def __init__(
         self,
-        task: str = "cube",
+        task: str | ObjectSpec = "cube",
         cams: int = 3,
         image_size: int = 84,
         view: View = "fixed",
@@ -728,13 +808,13 @@ class LiftEnv(gym.Env):
         max_lifted_steps: int = EPISODE_STEPS,
         render_mode: str | None = None,
     ) -> None:
-        require(task in REST_HEIGHT, f"task must be one of {list(REST_HEIGHT)}, not {task!r}")
         require(cams in (1, 2, 3), f"cams must be 1, 2 or 3, not {cams!r}")
         require(1 <= image_size <= MAX_IMAGE_SIZE, f"image_size must be 1 to {MAX_IMAGE_SIZE}")
         require(min(max_steps, max_lifted_steps) >= 1, "an episode needs at least one step")
         require(render_mode in (None, "rgb_array"), 'the only render_mode is "rgb_array"')
         check_view(view)
-        self.task = task
+        self.object_spec = read_object(task) if isinstance(task, str) else task
+        self.task = self.object_spec.name
         self.cams = cams
         self.image_size = image_size
         self.view = view
@@ -751,7 +831,7 @@ class LiftEnv(gym.Env):
         self.table = load_table(self.sim)
         self.robot = self.load_robot()
         prepare_robot(self.sim, self.robot)
-        self.object = load_object(self.sim, task)
+        self.object = load_object(self.sim, self.object_spec)
         self.start_state = self.sim.saveState()
         self.has_reset = False
 
@@ -770,15 +850,16 @@ class LiftEnv(gym.Env):
         self.sim.setCollisionFilterGroupMask(self.object, BASE_LINK, 1, -1)
 
         x, y, yaw = self.np_random.uniform(SPAWN_LOW, SPAWN_HIGH)
-        position = (x, y, REST_HEIGHT[self.task])
+        position = (x, y, self.object_spec.rest_height)
         self.sim.resetBasePositionAndOrientation(self.object, position, turn_about_z(yaw))
 
         # This is drawn even when it is not used, so that later draws do not depend on the view.
-        random_camera = Camera.random(self.np_random)
+        within = self.view if isinstance(self.view, CameraRange) else RANDOM_RANGE
+        random_camera = Camera.random(self.np_random, within=within)
         if isinstance(self.view, Camera):
             self.camera = self.view
         else:
-            self.camera = random_camera if self.view == "random" else Camera()
+            self.camera = Camera() if self.view == "fixed" else random_camera
         self.steps = 0
         self.lifted_steps = 0
         self.has_reset = True
@@ -819,7 +900,7 @@ class LiftEnv(gym.Env):
 
     def is_lifted(self) -> bool:
         height = self.object_pose()[2]
-        return bool(height >= REST_HEIGHT[self.task] + LIFT_HEIGHT) and self.is_held()
+        return bool(height >= self.object_spec.rest_height + LIFT_HEIGHT) and self.is_held()
 
     def is_held(self) -> bool:
         """Whether both fingers press on the object."""
@@ -866,14 +947,29 @@ class LiftEnv(gym.Env):
 
 
 def check_view(view: View) -> None:
-    if not isinstance(view, Camera) and view not in ("fixed", "random"):
-        raise InputError(f'a view is "fixed", "random" or this script\'s Camera, not {view!r}')
+    if not isinstance(view, Camera | CameraRange) and view not in ("fixed", "random"):
+        kinds = '"fixed", "random", or this script\'s Camera or CameraRange'
+        raise InputError(f"a view is {kinds}, not {view!r}")
 
 
-# <<< env 1ea91f61
+def trained_view(spec: PolicySpec) -> View:
+    """Where a policy's front camera stood in training."""
+    if spec.camera_range is None:
+        return "fixed"
+    return "random" if spec.camera_range == RANDOM_RANGE else spec.camera_range
+
+
+def describe_view(view: View) -> str:
+    if isinstance(view, Camera):
+        return f"camera at {(view.azimuth, view.elevation, view.distance)}"
+    return f"trained view ({view})" if isinstance(view, CameraRange) else f"{view} view"
+
+
+# <<< env ea83d6ff
 
 CARRY_HEIGHT = 0.03  # an object that is this far off the table is being carried
 APPROACH_HEIGHT = 0.12  # above this, the fingertips are still on their way down
+FIRST_EPISODE_SHARE = 0.4  # with --handover, episodes start at this share of their full length
 MAX_STATE_ID = 2**24  # the buffer stores float32, which counts exactly up to here
 LABEL_SIZES = {
     "joints": ARM_JOINTS,
@@ -891,18 +987,31 @@ def image_shape(args: Args) -> tuple[int, int, int, int]:
     return (1, args.image_size, args.image_size, 3)
 
 
+def camera_range(args: Args) -> CameraRange:
+    return CameraRange(args.azimuth_range, args.elevation_range, args.distance_range)
+
+
 class StudentEnv(LiftEnv):
     """The teacher's frames, and --views views of the same state for the student."""
 
     student_camera: Camera
 
-    def __init__(self, args: Args, teacher: PolicySpec, spread: float) -> None:
-        super().__init__(args.task, teacher.cams, teacher.image_size, max_steps=args.episode_steps)
+    def __init__(self, args: Args, teacher: PolicySpec, progress: Progress) -> None:
+        super().__init__(args.task, teacher.cams, teacher.image_size)
         self.args = args
-        self.spread = spread
+        self.enter_stage(progress.spread, progress.fraction)
         self.views_shape = (args.views, *image_shape(args))
         self.observation_space["views"] = gym.spaces.Box(0, 255, self.views_shape, np.uint8)
         self.observation_space["rendered"] = gym.spaces.MultiBinary(args.views)  # others are blank
+
+    def enter_stage(self, spread: float, run_fraction: float) -> None:
+        self.spread = spread
+        self.max_steps = self.args.episode_steps
+        # A beginner is stuck so often that short episodes show it more. Later its rare stalls are
+        # what is left to learn, and long episodes fill the buffer with them.
+        if self.args.handover:
+            share = np.interp(run_fraction, (0, 1), (FIRST_EPISODE_SHARE, 1))
+            self.max_steps = math.ceil(share * self.max_steps)
 
     def reset(self, **kwargs: Any) -> tuple[Observation, dict]:
         obs, info = super().reset(**kwargs)
@@ -913,12 +1022,12 @@ class StudentEnv(LiftEnv):
 
     def observe(self) -> Observation:
         count = self.args.views
-        if self.object_pose()[2] > REST_HEIGHT[self.task] + CARRY_HEIGHT:
+        if self.object_pose()[2] > self.object_spec.rest_height + CARRY_HEIGHT:
             count = math.ceil(count * self.args.carry_share)
         elif self.hand_pose()[2] > APPROACH_HEIGHT:
             count = math.ceil(count * self.args.approach_share)
         acting_camera = self.student_camera if self.steps > 0 else None
-        cameras = place_cameras(self.np_random, self.spread, count, acting_camera)
+        cameras = place_cameras(self.np_random, self.args, self.spread, count, acting_camera)
         self.student_camera = cameras[0]
 
         views = np.zeros(self.views_shape, np.uint8)
@@ -933,8 +1042,6 @@ class StudentEnv(LiftEnv):
 
 
 # ==== 4. Beyond the paper =========================================================================
-
-# ---- --domain-rand -------------------------------------------------------------------------------
 
 # A pair is a range from which a value is drawn uniformly.
 STEP_COVERED = (0.35, 1)  # the share of each step that the arm covers, drawn once an episode
@@ -1011,32 +1118,33 @@ class RandomisedEnv(StudentEnv):
         # The robot, with dark markings, and the object, whose paint comes after the robot's.
         on_object = segment[solid] == self.object
         part = np.where(on_object, ROBOT_PARTS, segment[solid] >> LINK_SHIFT)
-        paints = random_paints(rng)
+        paints = random_paints(rng, max(self.object_spec.colour))
         marked = random_pattern(rng, 2 * screen[:2, solid]) > rng.uniform(*MARKING_THRESHOLD)
         marking = np.where(marked & ~on_object, rng.uniform(*MARKING_BRIGHTNESS), 1)
         image[:, solid] = paints[:, part] * (shading[solid] / 255 * marking)
         return blur_and_noise(rng, image.reshape(3, size, size))
 
     def render_parts(self, matrices: Matrices, light: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Each pixel's red channel, which every part has some of, its depth and its segment."""
+        """Each pixel's shade, depth and segment. The shade is the object's brightest channel."""
         size = self.args.image_size
         flags = pybullet.ER_SEGMENTATION_MASK_OBJECT_AND_LINKINDEX
         render = self.sim.getCameraImage(size, size, *matrices, light.tolist(), flags=flags)
         self.sim.getCameraImage(1, 1, *matrices, DEFAULT_LIGHT)  # PyBullet keeps the last light
         _, _, rgba, depth, segment = render
-        return np.ravel(rgba)[::4], np.ravel(depth), np.ravel(segment)
+        channel = np.argmax(self.object_spec.colour)
+        return np.ravel(rgba)[channel::4], np.ravel(depth), np.ravel(segment)
 
 
-def random_paints(rng: np.random.Generator) -> np.ndarray:
+def random_paints(rng: np.random.Generator, object_shade: float) -> np.ndarray:
     """(3, parts): greyish links, fingers from black to white, and last an object of any hue."""
     brightness = rng.uniform(*ROBOT_BRIGHTNESS) * rng.normal(1, PART_VARIATION, ROBOT_PARTS + 1)
     paints = brightness * rng.normal(1, ROBOT_TINT, (3, 1))
-    # A paint multiplies the rendered red, so dividing by a part's own red undoes its colour.
+    # A paint multiplies the rendered shade, so dividing by a part's own shade undoes its colour.
     finger_parts = [finger + 1 for finger in FINGERS]
     paints[:, finger_parts] = rng.uniform(*FINGER_BRIGHTNESS) / FINGER_GREY
     hue = rng.random()
     colour = hsv_to_rgb(hue, rng.uniform(*OBJECT_SATURATION), rng.uniform(*OBJECT_BRIGHTNESS))
-    paints[:, ROBOT_PARTS] = np.divide(colour, OBJECT_COLOUR[0])
+    paints[:, ROBOT_PARTS] = np.divide(colour, object_shade)
     return paints
 
 
@@ -1093,38 +1201,10 @@ def noise_tile() -> np.ndarray:
     return (0.5 + TILE_DEVIATION * (tile - tile.mean()) / tile.std()).astype(np.float32)
 
 
-# ---- --init --------------------------------------------------------------------------------------
-
-
-def start_from(earlier: Policy, student: Policy) -> None:
-    """Copy an earlier student's weights into this one, which then acts as that one did."""
-    weights = earlier.state_dict()
-    if earlier.spec != student.spec:
-        gains_joints = earlier.spec == replace(student.spec, joint_state=False)
-        require(gains_joints, f"--init has {earlier.spec}, but the flags ask for {student.spec}")
-        reads_joints = "encoder.project.0.0.weight"
-        weights[reads_joints] = F.pad(weights[reads_joints], (0, ARM_JOINTS))  # with zeros
-    student.load_state_dict(weights)
-
-
 # ==== 5. Machinery ================================================================================
 
 # ---- This script's flags and saves ---------------------------------------------------------------
 
-QUICK: dict[str, Any] = {  # what --quick sets
-    "total_timesteps": 48_000,
-    "teacher_share": 0.0,
-    "train_frequency": 4,
-    "batch_size": 64,
-    "learning_rate": 6e-3,
-    "schedule": "triangle",
-    "weight_decay": 0.1,
-    "layout": "compact",
-    "episode_steps": 70,
-    "hold_share": 0.04,
-    "approach_share": 0.5,
-    "action_loss": "smooth-l1",
-}
 PAPER: dict[str, Any] = {  # what --paper sets
     "layout": "standard",
     "width": None,
@@ -1135,7 +1215,8 @@ PAPER: dict[str, Any] = {  # what --paper sets
     "carry_share": 1.0,
     "action_loss": "mse",
     "teacher_share": 0.0,
-    "augmentation": 1.0,
+    "handover": False,
+    "augmentation": (SHIFT_PIXELS, COLOUR_JITTER),
     "early_updates": False,
 }
 LIMITS = {
@@ -1148,8 +1229,13 @@ LIMITS = {
     "approach_share": (0.01, 1),
     "carry_share": (0.01, 1),
     "teacher_share": (0, 1),
-    "augmentation": (0, 5),
+    "decay_from": (WARM_UP, 1),
 }
+MAX_AUGMENTATION = (20, 1)
+FEATURE_WEIGHTS = {"mse": 8.0, "sim": 2.0}  # tuned for the default recipe; --paper has 1
+FROM_INIT: dict[str, Any] = {"learning_rate": 3e-3, "curriculum": "none"}  # it can lift already
+LONG_RUN_STEPS = 66_000
+STEPS_PER_CURVE_TRIAL = 60  # of training, which keeps the evaluations under a tenth of the time
 TABLE_I = {  # the paper's success rates by teacher cameras, from the fixed view and random ones
     1: {"cube": (93.0, 84.6)},
     2: {"cube": (96.6, 88.7), "mug": (89.6, 77.0)},
@@ -1158,10 +1244,11 @@ TABLE_I = {  # the paper's success rates by teacher cameras, from the fixed view
 DEFAULT_TEACHER_CAMS = 3
 VERSION_1_FLAGS = {  # what those runs did without a flag
     "views_together": 1,
-    "augmentation": 0.5,
+    "augmentation": (2, 0.1),
     "early_updates": True,
-    "quick": False,
-    "schedule": "plateau",
+    "handover": False,
+    "decay_from": 0.5,
+    **{f"{name}_range": limits for name, limits in RANDOM_RANGE.items()},
     "weight_decay": 0.0,
     "layout": "standard",
     "hold_share": 0.15,
@@ -1173,14 +1260,18 @@ VERSION_1_FLAGS = {  # what those runs did without a flag
 def default_flags(args: Args) -> Args:
     """The defaults that depend on other flags."""
     defaults = Args()
-    if args.quick:
-        defaults = replace(defaults, **QUICK)
+    defaults.feat_weight = FEATURE_WEIGHTS.get(args.feat_loss, 1.0)
     if args.paper:
-        defaults = replace(defaults, **PAPER)
+        defaults = replace(defaults, **PAPER, feat_weight=1.0)
+    if args.paper or args.domain_rand:
+        defaults.total_timesteps = LONG_RUN_STEPS
     if args.init:
         spec, _ = read_checkpoint(args.init).unpack()
-        shape: Any = {"layout": spec.layout, "width": spec.width, "image_size": spec.image_size}
-        defaults = replace(defaults, **shape, joint_state=spec.joint_state)
+        names = ("task", "layout", "width", "image_size", "joint_state")
+        inherited = {name: getattr(spec, name) for name in names}
+        for name, limits in (spec.camera_range or RANDOM_RANGE).items():
+            inherited[f"{name}_range"] = limits
+        defaults = replace(defaults, **inherited, **FROM_INIT)
     return defaults
 
 
@@ -1188,7 +1279,9 @@ def check_flags(args: Args) -> None:
     check_run_flags(args)
     check_limits(args, {"image_size": SPEC_LIMITS["image_size"]})
     require(args.teacher != "", "--teacher is empty")
-    require(args.init != "", "--init is empty")
+    camera_range(args)  # which checks itself
+    for value, highest in zip(args.augmentation, MAX_AUGMENTATION, strict=True):
+        require(0 <= value <= highest, f"--augmentation must be from 0 0 to {MAX_AUGMENTATION}")
     one_round = args.views * args.num_envs
     require(args.buffer_size >= one_round, f"--buffer-size must hold one step's {one_round} views")
     require(args.views_together <= args.batch_size, "--views-together must fit in --batch-size")
@@ -1199,12 +1292,9 @@ def check_flags(args: Args) -> None:
         "the run would make no update; raise --total-timesteps",
     )
     teacher_always_drives = args.teacher_steps >= args.total_timesteps
-    plain = default_flags(replace(args, quick=False, init=None))
-    as_without_quick = all(getattr(args, name) == getattr(plain, name) for name in QUICK)
     refuse_idle_run_flags(
         args,
         [
-            ("quick", as_without_quick, "when all of its flags are set"),
             ("feat_weight", args.feat_loss == "none", "with --feat-loss none"),
             ("feat_loss", args.feat_weight == 0, "with --feat-weight 0"),
             ("approach_share", args.views == 1, "with one view of each state"),
@@ -1216,7 +1306,7 @@ def check_flags(args: Args) -> None:
             ("teacher_steps", args.teacher_steps > args.total_timesteps, "above --total-timesteps"),
             (
                 "teacher_steps",
-                args.teacher_share == 1 and args.early_updates,
+                args.teacher_share == 1 and args.early_updates and not args.handover,
                 "at --teacher-share 1",
             ),
             ("early_updates", args.teacher_steps == 0, "with --teacher-steps 0"),
@@ -1243,7 +1333,13 @@ def named_teacher(args: Args) -> Checkpoint:
     if args.teacher:
         return read_checkpoint(args.teacher)
     cams = args.teacher_cams or DEFAULT_TEACHER_CAMS
-    return read_shipped_checkpoint(f"teacher-{args.task}-{cams}cam")
+    name = f"teacher-{args.task}-{cams}cam"
+    advice = "train one with teacher_sac.py, and name its folder with --teacher"
+    require(
+        package_files(f"checkpoints/{name}.pt"),
+        f"no teacher is shipped for the {args.task}; {advice}",
+    )
+    return read_shipped_checkpoint(name)
 
 
 def find_teacher(args: Args, folder: RunFolder) -> Checkpoint:
@@ -1285,6 +1381,7 @@ def load_teacher(args: Args, file: Checkpoint) -> Policy:
     require(spec.task == args.task, f"{file} lifts the {spec.task}, but --task is {args.task}")
     right_cameras = args.teacher_cams in (None, spec.cams)
     require(right_cameras, f"{file} has {spec.cams} cameras, not {args.teacher_cams}")
+    trained_object(spec)
     return teacher
 
 
@@ -1296,7 +1393,7 @@ MIN_MUON_ROWS = 16  # a thinner matrix is an output layer, which Adam suits bett
 MUON_MOMENTUM = 0.9
 ADAM_BETAS = (0.9, 0.99)
 ADAM_STEP_RMS = 0.2  # Muon's steps are scaled to this, so that one learning rate serves both
-NEWTON_SCHULZ_STEPS = 5
+NEWTON_SCHULZ_STEPS = 3  # it learns as well as with the usual five
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)  # from Jordan et al.'s Muon
 CALLS_BEFORE_GRAPH = 3
 
@@ -1417,7 +1514,7 @@ def graphed(update: Callable[[Batch], Batch], device: torch.device) -> Callable[
     return replay_graph
 
 
-# <<< optimiser fdd1b9fe
+# <<< optimiser 6c184f30
 
 # >>> training (owner: teacher_sac.py)
 # ---- Flags ---------------------------------------------------------------------------------------
@@ -1475,6 +1572,8 @@ def plain_flags(args: Args) -> dict[str, Any]:
 def check_run_flags(args: Args) -> None:
     check_limits(args, RUN_LIMITS | {"width": SPEC_LIMITS["width"]} | LIMITS)
     require(args.run_dir != "", "--run-dir is empty")
+    require(args.init != "", "--init is empty")
+    read_object(args.task)
     require(
         args.buffer_size >= 4 * args.num_envs, "--buffer-size must be 4 times --num-envs or more"
     )
@@ -1501,6 +1600,21 @@ def refuse_idle_run_flags(args: Args, rules: list[tuple[str, object, str]]) -> N
 def gigabytes_needed(args: Args) -> float:
     frames = args.buffer_size * math.prod(image_shape(args)) / 1e9
     return frames + BASE_GIGABYTES + ENV_GIGABYTES * args.num_envs
+
+
+def start_from(earlier: Policy, policy: Policy) -> None:
+    """--init: copy an earlier policy's weights into this one, which then acts as that one did."""
+    weights = earlier.state_dict()
+    may_differ = {"camera_range", "object_digest"}
+    if policy.spec.joint_state and not earlier.spec.joint_state:
+        may_differ.add("joint_state")
+        reads_joints = "encoder.project.0.0.weight"
+        weights[reads_joints] = F.pad(weights[reads_joints], (0, ARM_JOINTS))  # with zeros
+    for name, theirs in vars(earlier.spec).items():
+        ours = getattr(policy.spec, name)
+        fits = name in may_differ or ours == theirs
+        require(fits, f"--init has {name} {theirs}, but this run has {ours}")
+    policy.load_state_dict(weights)
 
 
 # ---- Simulators and counters ---------------------------------------------------------------------
@@ -1576,14 +1690,10 @@ class Progress:
         successes = sum(total > 0 for total in self.recent_returns)
         return successes / max(len(self.recent_returns), 1)
 
-    def is_due(self, times_a_run: int, tag: str) -> bool:
-        """Whether one of so many evenly spaced steps has passed since this tag was last logged."""
-        last_step = next((row["step"] for row in reversed(self.rows) if tag in row), 0)
-
-        def times_until(step: float) -> float:
-            return min(step, self.total_steps) * times_a_run // self.total_steps
-
-        return times_until(self.step) > times_until(last_step)
+    def is_due(self, steps: Sequence[int], tag: str) -> bool:
+        """Whether one of these steps has been reached since this tag was last logged."""
+        last_step = next((row["step"] for row in reversed(self.rows) if tag in row), -1)
+        return any(last_step < step <= self.step for step in steps)
 
 
 # ---- The run folder and its log ------------------------------------------------------------------
@@ -1681,6 +1791,9 @@ class Log:
         self.progress = progress
         self.envs = envs
         self.about = about
+        self.row_steps = [
+            math.ceil(progress.total_steps * row / LOG_ROWS) for row in range(1, LOG_ROWS + 1)
+        ]
         self.earlier_cpu_seconds = max((row["cpu_seconds"] for row in progress.rows), default=0)
         self.writer: Any = None
         self.cleanup = ExitStack()
@@ -1730,7 +1843,7 @@ class Log:
             if not math.isfinite(value):
                 advice = "try a lower --learning-rate"
                 raise FloatingPointError(f"{tag} is {value} at step {progress.step}; {advice}")
-        if "eval/success_rate" in values or progress.is_due(LOG_ROWS, "step"):
+        if "eval/success_rate" in values or progress.is_due(self.row_steps, "step"):
             self.add_row(values)
         self.bar.update(min(progress.step, progress.total_steps) - self.bar.n)
 
@@ -1850,6 +1963,7 @@ class Snapshot:
             "format_version": RUN_VERSION,
             "progress": asdict(self.progress) | {"earlier_seconds": self.progress.seconds},
             "model": self.model.state_dict(),
+            "object_digest": self.policy.spec.object_digest,
             "reference_output": reference_output(as_saved(self.policy)),
             "optimizer": self.optimizer.state_dict(),
             "replay": {name: torch.from_numpy(array) for name, array in replay.items()},
@@ -1860,6 +1974,10 @@ class Snapshot:
             if state["format_version"] == 1:
                 upgrade_state(state)
             source = str(folder.path / "state.pt")
+            spec = self.policy.spec
+            began_with = state.get("object_digest", VERSION_1_OBJECTS.get(spec.task))
+            unchanged = began_with in (spec.object_digest, None)
+            require(unchanged, f"{object_folder(spec.task)} has changed since this run began")
             check_fit(self.model, state["model"], source)
             self.model.load_state_dict(state["model"])
             check_behaviour(as_saved(self.policy), state, source)
@@ -1975,30 +2093,57 @@ def save_policy(policy: Policy, folder: RunFolder) -> None:
 # ---- Evaluations and the final score -------------------------------------------------------------
 
 GIF_TRIALS = 4
+SCORE_TRIALS = 100
+MIN_TRIALS = 10
+STEPS_PER_SIDE_TRIAL = 300  # of training, for each trial from the view that it did not train on
+CURVE_POWER = 1.5  # evaluation i of n comes at (i / n) to this power of the run
 
 
-@dataclass
+def evaluation_steps(total_steps: int, evals: int) -> list[int]:
+    """From step 0 to the last. They are closer at first, when success changes fastest."""
+    if evals == 0:
+        return []
+    return [round(total_steps * (index / evals) ** CURVE_POWER) for index in range(evals + 1)]
+
+
+def trial_count(args: Args, affordable: int) -> int:
+    return args.eval_episodes or min(max(affordable, MIN_TRIALS), SCORE_TRIALS)
+
+
+def curve_trials(args: Args) -> int:
+    return trial_count(args, args.total_timesteps // STEPS_PER_CURVE_TRIAL // (args.evals + 1))
+
+
+def side_trials(args: Args) -> int:
+    return trial_count(args, args.total_timesteps // STEPS_PER_SIDE_TRIAL)
+
+
 class LearningCurve:
-    """Measures the success rate --evals times a run, on the trials that are kept for tuning."""
+    """Measures the success rate during a run, from the cameras that the policy is trained for."""
 
-    policy: Policy
-    args: Args
-    progress: Progress
-    view: View
+    def __init__(self, policy: Policy, args: Args, progress: Progress) -> None:
+        self.policy = policy
+        self.args = args
+        self.progress = progress
+        self.view = trained_view(policy.spec)
+        self.steps = evaluation_steps(args.total_timesteps, args.evals)
 
     def is_due(self) -> bool:
-        return self.progress.is_due(self.args.evals, "eval/success_rate")
+        return self.progress.is_due(self.steps, "eval/success_rate")
 
     def measure(self) -> dict[str, Any]:
         started = time.monotonic()
-        trial = Trial(TUNING_SEED, 0, self.view, stop_at_lift=True)
-        score = score_trials(as_saved(self.policy), trial, self.args)
+        count = curve_trials(self.args)
+        # Each evaluation has tuning trials of its own, so that their luck averages out.
+        still_to_come = sum(step > self.progress.step for step in self.steps)
+        first = Trial(TUNING_SEED, count * still_to_come, self.view, stop_at_lift=True)
+        score = score_trials(as_saved(self.policy), first, count, self.args)
         self.progress.eval_seconds += time.monotonic() - started
-        return {"eval/success_rate": score["success_rate"]}
+        return {"eval/success_rate": score["success_rate"], "eval/episodes": count}
 
 
-def score_trials(policy: Policy, first: Trial, args: Args) -> dict[str, Any]:
-    trials = [replace(first, index=index) for index in range(args.eval_episodes)]
+def score_trials(policy: Policy, first: Trial, count: int, args: Args) -> dict[str, Any]:
+    trials = [replace(first, index=first.index + offset) for offset in range(count)]
     outcomes = run_trials(policy, trials, workers=min(usable_cores(), args.num_envs))
     return summarise([outcome.total_reward for outcome in outcomes])
 
@@ -2008,18 +2153,27 @@ def score_and_finish(
 ) -> None:
     """Save and score the last weights, draw the curve and a GIF, and delete the saved state."""
     log.bar.close()
+    args = folder.args
     policy = as_saved(curve.policy)
     save_policy(policy, folder)
 
+    views: dict[str, View] = {"fixed": "fixed", "random": "random"}
+    if isinstance(curve.view, CameraRange):
+        views = {"trained": curve.view}
+    in_paper = dict(zip(("fixed", "random"), paper_scores or (), strict=False))
     result = {}
-    views: list[View] = ["fixed", "random"]
-    for view, paper_score in zip(views, paper_scores or (None, None), strict=True):
-        result[view] = score_trials(policy, Trial(REPORTING_SEED, 0, view), folder.args)
-        beside = "" if paper_score is None else f"; the paper, in its own scene: {paper_score}%"
-        tell(f"{view} view: {describe(result[view])}{beside}")
+    for name, view in views.items():
+        count = trial_count(args, SCORE_TRIALS) if view == curve.view else side_trials(args)
+        result[name] = score_trials(policy, Trial(REPORTING_SEED, 0, view), count, args)
+        line = f"{describe_view(view)}: {describe(result[name])}"
+        if in_paper.get(name) is not None:
+            line += f"; the paper, in its own scene: {in_paper[name]}%"
+        tell(line)
+    if isinstance(curve.view, CameraRange):
+        result["trained"]["camera_range"] = asdict(curve.view)
 
-    plot_curve(log, folder.path / "curve.png")
-    filmed = range(min(GIF_TRIALS, folder.args.eval_episodes))
+    plot_curve(log, describe_view(curve.view), folder.path / "curve.png")
+    filmed = range(min(GIF_TRIALS, args.eval_episodes or GIF_TRIALS))
     trials = [Trial(TUNING_SEED, index, curve.view) for index in filmed]
     save_gif(policy, trials, usable_cores(), folder.path / "rollout.gif")
 
@@ -2029,16 +2183,17 @@ def score_and_finish(
         tell(str(folder.path / name))
 
 
-def plot_curve(log: Log, path: Path) -> None:
+def plot_curve(log: Log, title: str, path: Path) -> None:
     figure = Figure(figsize=(6, 3.5), layout="constrained")
     axes = figure.add_subplot(xlabel="control steps", ylabel="success rate", ylim=(-0.02, 1.02))
     axes.plot(*log.series("charts/success_rate"), label="training episodes")
     axes.plot(*log.series("eval/success_rate"), marker="o", label="evaluation trials")
+    axes.set_title(title, size="small")
     axes.legend()
     figure.savefig(path, dpi=120)
 
 
-# <<< training 36edb9dd
+# <<< training 71ac5141
 
 # >>> trials (owner: evaluate.py)
 # ---- Trials --------------------------------------------------------------------------------------
@@ -2048,6 +2203,7 @@ REPORTING_SEED = 1000
 FIRST_TRIAL_SEED = 2**64  # training seeds its envs below this, so it never draws a trial
 Z_95 = 1.96  # 95% of a normal distribution lies within this many standard deviations
 GIF_COLUMNS = 4
+FILMED_LIFT_STEPS = CONTROL_HZ  # a film ends a second into the lift
 WORKER_NICENESS = 5  # on two cores, the update is what a run waits for
 WORKER_DIED = "a simulator process died, perhaps out of memory"
 PROCESS_START = "fork" if sys.platform == "linux" else "spawn"  # forking saves importing torch
@@ -2087,35 +2243,41 @@ def play(policy: Policy | str | Path, trial: Trial) -> Outcome:
     """Run one trial of a policy, or of a checkpoint as it is now."""
     if isinstance(policy, str | Path):
         policy = load_policy(policy)
-    with LiftEnv(policy.spec.task, policy.spec.cams, policy.spec.image_size) as env:
+    with LiftEnv(trained_object(policy.spec), policy.spec.cams, policy.spec.image_size) as env:
         outcome = play_in(env, policy, trial)
     return outcome
 
 
 def play_in(env: LiftEnv, policy: Policy, trial: Trial) -> Outcome:
+    total_reward = 0.0
+    frames = []
+    for _, reward in trial_steps(env, policy, trial):
+        total_reward += reward
+        if trial.film and env.lifted_steps < FILMED_LIFT_STEPS:
+            frames.append(env.render())
+    return Outcome(total_reward, frames)
+
+
+def trial_steps(env: LiftEnv, policy: Policy, trial: Trial) -> Iterator[tuple[Observation, float]]:
+    """Each observation of a trial, with the reward that came with it."""
     env.view = trial.view
     env.max_lifted_steps = 1 if trial.stop_at_lift else EPISODE_STEPS
     obs, _ = env.reset(seed=trial.env_seed)
-    total_reward = 0.0
-    frames = []
+    yield obs, 0.0
     truncated = False
     while not truncated:
-        if trial.film and env.lifted_steps < CONTROL_HZ:  # the film ends a second into the lift
-            frames.append(env.render())
         action = policy.act(obs["images"][None], obs["joints"][None])[0]
         obs, reward, _, truncated, _ = env.step(action)
-        total_reward += reward
-    return Outcome(total_reward, frames)
+        yield obs, reward
 
 
 def run_trials(policy: Policy, trials: list[Trial], workers: int) -> list[Outcome]:
     """Each trial runs whole in one worker, so the number of workers cannot change its outcome."""
-    require(policy.spec.task in REST_HEIGHT, f"this script has no task {policy.spec.task!r}")
     pool = ProcessPoolExecutor(
         max_workers=min(workers, len(trials)),
         mp_context=multiprocessing.get_context(PROCESS_START),
         initializer=start_trial_worker,
-        initargs=(policy,),
+        initargs=(policy, trained_object(policy.spec)),
     )
     try:
         outcomes = pool.map(play_in_worker, trials)
@@ -2129,10 +2291,10 @@ def run_trials(policy: Policy, trials: list[Trial], workers: int) -> list[Outcom
 trial_worker: dict[str, Any] = {}  # in a worker process, the env and policy of all its trials
 
 
-def start_trial_worker(policy: Policy) -> None:
+def start_trial_worker(policy: Policy, object_spec: ObjectSpec) -> None:
     become_worker()
     trial_worker["policy"] = policy
-    trial_worker["env"] = LiftEnv(policy.spec.task, policy.spec.cams, policy.spec.image_size)
+    trial_worker["env"] = LiftEnv(object_spec, policy.spec.cams, policy.spec.image_size)
 
 
 def play_in_worker(trial: Trial) -> Outcome:
@@ -2193,15 +2355,15 @@ def summarise(returns: list[float]) -> dict[str, Any]:
 
 def describe(score: dict[str, Any]) -> str:
     low, high = score["success_interval"]
-    return (
-        f"success {score['success_rate']:.1%} (95% interval {low:.1%} to {high:.1%}), "
-        f"mean return {score['mean_return']:.0f}, {score['episodes']} trials"
-    )
+    parts = [f"success {score['success_rate']:.1%} (95% interval {low:.1%} to {high:.1%})"]
+    if "mean_return" in score:
+        parts.append(f"mean return {score['mean_return']:.0f}")
+    return ", ".join([*parts, f"{score['episodes']} trials"])
 
 
 def save_gif(policy: Policy, trials: list[Trial], workers: int, path: Path) -> None:
     """Film trials side by side. One that ends early holds its last frame."""
-    filmed = [replace(trial, film=True) for trial in trials]
+    filmed = [replace(trial, stop_at_lift=False, film=True) for trial in trials]
     films = [outcome.frames for outcome in run_trials(policy, filmed, workers)]
     columns = min(len(films), GIF_COLUMNS)
     rows = math.ceil(len(films) / columns)
@@ -2212,12 +2374,15 @@ def save_gif(policy: Policy, trials: list[Trial], workers: int, path: Path) -> N
             row, column = divmod(index, columns)
             frame = frames[min(step, len(frames) - 1)]
             sheet.paste(Image.fromarray(frame), (FILM_SIZE * column, FILM_SIZE * row))
+        if isinstance(trials[0].view, CameraRange):  # lest it be taken for the task's random view
+            caption = str(trials[0].view).replace(", ", "\n")
+            ImageDraw.Draw(sheet).text((2, 2), caption, fill="black")
         sheets.append(sheet)
     milliseconds = 1000 // CONTROL_HZ
     sheets[0].save(path, save_all=True, append_images=sheets[1:], duration=milliseconds, loop=0)
 
 
-# <<< trials bcc82110
+# <<< trials a96fa60d
 
 # >>> checkpoints (owner: evaluate.py)
 # ---- Checkpoints ---------------------------------------------------------------------------------
@@ -2311,7 +2476,7 @@ class Checkpoint:
                 saved["scene_version"] == SCENE_VERSION,
                 f"{self} has scene_version {saved['scene_version']}, not {SCENE_VERSION}",
             )
-            spec = PolicySpec(**saved["spec"])
+            spec = PolicySpec(**saved["spec"] | {"camera_range": saved_camera_range(saved)})
             for name, (low, high) in SPEC_LIMITS.items():
                 usable = getattr(spec, name) in range(low, high + 1)
                 require(usable, f"the {name} of {self} is not from {low} to {high}")
@@ -2329,6 +2494,14 @@ class Checkpoint:
                 f"{self} is cut off, or is not a viewdistill policy ({cause})"
             ) from error
         return spec, saved
+
+
+def saved_camera_range(saved: dict[str, Any]) -> CameraRange | None:
+    if "camera_range" not in saved["spec"]:  # format 1, when there was only the task's range
+        moved = saved["spec"]["role"] == "student" or saved["args"].get("random_view")
+        return RANDOM_RANGE if moved else None
+    ranges = saved["spec"]["camera_range"]
+    return CameraRange(**ranges) if ranges else None
 
 
 def check_fit(network: nn.Module, weights: dict[str, Tensor], source: str) -> None:
@@ -2379,7 +2552,168 @@ def is_close(ours: Tensor, stored: Tensor) -> bool:
     return ours.shape == stored.shape and torch.allclose(ours, stored, atol=OUTPUT_TOLERANCE)
 
 
-# <<< checkpoints 859c73a9
+# <<< checkpoints b7b7092b
+
+# >>> objects (owner: evaluate.py)
+# ---- Objects -------------------------------------------------------------------------------------
+
+OBJECT_VERSION = 1
+OBJECT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+OBJECTS_VARIABLE = "VIEWDISTILL_OBJECTS"  # names a folder of objects that is searched first
+IN_PYBULLET = "pybullet_data:"  # the prefix of a mesh that comes with PyBullet
+MAX_OBJECT_MB = 20  # for each of its files
+MAX_BOXES = 16  # PyBullet's limit for one body
+MIN_BRIGHTNESS = 0.05  # darker shading is lost in rounding to 8 bits
+VERSION_1_OBJECTS = {
+    "cube": "8cfe561609699864",
+    "mug": "3dc523a287ab7733",
+}  # their checkpoints hold no digest
+
+
+class Box(NamedTuple):
+    half_sizes: list[float]
+    centre: list[float]
+    yaw: float
+
+
+class Grasp(NamedTuple):
+    """Where the demonstrator grips an object, in the object's own frame."""
+
+    position: list[float]
+    yaw: float
+    symmetry: float  # turning the hand by this gives the same grasp
+
+
+@dataclass(frozen=True)
+class ObjectSpec:
+    """A folder in objects/. The object's frame is upright at rest, about its centre of mass."""
+
+    name: str
+    mass: float
+    rest_height: float  # of its origin
+    colour: list[float]
+    looks: bytes | list[float] = field(repr=False)  # an OBJ file, or a box's half sizes
+    looks_offset: list[float]
+    collision: bytes | list[Box] = field(repr=False)  # an OBJ file of convex parts, or boxes
+    grasp: Grasp
+
+    @property
+    def digest(self) -> str:
+        """Of all that a policy can see or feel."""
+        felt = (self.mass, self.rest_height, self.collision)
+        seen = (self.colour, self.looks, self.looks_offset)
+        return hashlib.sha256(json.dumps([felt, seen], default=bytes.hex).encode()).hexdigest()[:16]
+
+
+def object_folder(name: str) -> Path:
+    """Look under the working folder, then beside this script, then in the package."""
+    files = [*Path("objects").glob("*/object.json"), *package_files("objects/*/object.json")]
+    if first := os.environ.get(OBJECTS_VARIABLE):
+        files = [*Path(first).glob("*/object.json"), *files]
+    folders = [file.parent for file in files if OBJECT_NAME.fullmatch(file.parent.name)]
+    for folder in folders:
+        if folder.name == name:
+            return folder
+    names = ", ".join(sorted({folder.name for folder in folders}))
+    raise InputError(f"the task must be an object in objects/ ({names}), not {name!r}")
+
+
+def read_object(name: str) -> ObjectSpec:
+    folder = object_folder(name)
+    file = folder / "object.json"
+    try:
+        return parse_object(json.loads(object_file(file)), folder)
+    except KeyError as error:
+        raise InputError(f"{file} lacks the key {error}") from None
+    except (ValueError, TypeError, AttributeError, OSError, RecursionError) as error:
+        raise InputError(f"{file} cannot be used: {error}") from None
+
+
+def parse_object(saved: dict[str, Any], folder: Path) -> ObjectSpec:
+    version = saved["format_version"]
+    require(version == OBJECT_VERSION, f"it has format_version {version}, not {OBJECT_VERSION}")
+    looks = saved["looks"]
+    collision = saved["collision"]
+    grasp = saved["grasp"]
+    colour = triple(saved, "colour", 0, 1)
+    require(max(colour) >= MIN_BRIGHTNESS, f'"colour" must reach {MIN_BRIGHTNESS} in one channel')
+    return ObjectSpec(
+        name=folder.name,
+        mass=number(saved, "mass", 0.001, 10),
+        rest_height=number(saved, "rest_height", 0, 1),
+        colour=colour,
+        looks=triple(looks, "box", 1e-4, 1) if "box" in looks else mesh_file(looks, folder),
+        looks_offset=triple(looks, "offset", -1, 1) if "offset" in looks else [0.0, 0.0, 0.0],
+        collision=parse_boxes(collision) if "boxes" in collision else mesh_file(collision, folder),
+        grasp=Grasp(
+            position=triple(grasp, "position", -1, 1),
+            yaw=number(grasp, "yaw", -math.tau, math.tau),
+            symmetry=number(grasp, "symmetry", 0.01, math.pi),
+        ),
+    )
+
+
+def parse_boxes(collision: dict[str, Any]) -> list[Box]:
+    require(1 <= len(collision["boxes"]) <= MAX_BOXES, f'"boxes" must hold 1 to {MAX_BOXES}')
+    return [
+        Box(
+            half_sizes=triple(box, "half_sizes", 1e-4, 1),
+            centre=triple(box, "centre", -1, 1),
+            yaw=number(box, "yaw", -math.tau, math.tau),
+        )
+        for box in collision["boxes"]
+    ]
+
+
+def number(saved: dict[str, Any], key: str, low: float, high: float) -> float:
+    value = saved[key]
+    usable = isinstance(value, int | float) and low <= value <= high
+    require(usable, f'"{key}" must be a number from {low:g} to {high:g}')
+    return float(value)
+
+
+def triple(saved: dict[str, Any], key: str, low: float, high: float) -> list[float]:
+    require(isinstance(saved[key], list) and len(saved[key]) == 3, f'"{key}" must be three numbers')
+    return [number({key: value}, key, low, high) for value in saved[key]]
+
+
+def mesh_file(part: dict[str, Any], folder: Path) -> bytes:
+    name = part["mesh"]
+    home = DATA if name.startswith(IN_PYBULLET) else folder
+    path = home / name.removeprefix(IN_PYBULLET)
+    inside = path.resolve().is_relative_to(home.resolve())
+    require(inside and path.suffix == ".obj", f"{name} must be an .obj file in {home}")
+    mesh = object_file(path).replace(b"\r\n", b"\n")  # which git changes on Windows
+
+    # PyBullet crashes on a face whose vertex is missing.
+    vertices = len(re.findall(rb"^v\s", mesh, re.M))
+    faces = re.findall(rb"^f\s(.*)", mesh, re.M)
+    corners = [int(corner.split(b"/")[0]) for face in faces for corner in face.split()]
+    require(
+        corners and all(1 <= abs(corner) <= vertices for corner in corners), f"{name} is damaged"
+    )
+    return mesh
+
+
+def object_file(path: Path) -> bytes:
+    require(path.stat().st_size <= MAX_OBJECT_MB * 1e6, f"{path.name} is over {MAX_OBJECT_MB} MB")
+    return path.read_bytes()
+
+
+def trained_object(spec: PolicySpec) -> ObjectSpec:
+    """A policy's object. One that has changed since the policy was trained is refused."""
+    object_spec = read_object(spec.task)
+    trained_on = spec.object_digest or VERSION_1_OBJECTS.get(spec.task)
+    change = "has changed since" if trained_on else "may have changed since"
+    require(
+        object_spec.digest == trained_on,
+        f"{object_folder(spec.task)} {change} this {spec.role} was trained; restore it, "
+        "train further with --init, or give evaluate.py --changed-object",
+    )
+    return object_spec
+
+
+# <<< objects a44cb8ef
 
 # >>> simulator (owner: evaluate.py)
 # ---- The PyBullet world --------------------------------------------------------------------------
@@ -2406,7 +2740,6 @@ FINGER_TRAVEL = 0.04
 FINGER_GREY = 0.15
 LINK_MESH_CELL = 0.025  # the grids on which the robot's meshes are simplified
 HAND_MESH_CELL = 0.002
-OBJECT_COLOUR = (0.9, 0.1, 0.1, 1)
 
 TABLE_CENTRE = (0.35, 0, -0.05)
 TABLE_HALF_SIZES = (0.6, 0.55, 0.05)
@@ -2449,12 +2782,6 @@ class Simulation:
             self.close()
 
 
-class Box(NamedTuple):
-    half_sizes: tuple[float, float, float]
-    centre: tuple[float, float, float] = (0, 0, 0)
-    yaw: float = 0
-
-
 def load_table(sim: Simulation) -> int:
     shape = sim.createCollisionShape(pybullet.GEOM_BOX, halfExtents=TABLE_HALF_SIZES)
     table = sim.createMultiBody(0, shape, basePosition=TABLE_CENTRE)
@@ -2462,44 +2789,37 @@ def load_table(sim: Simulation) -> int:
     return table
 
 
-def load_object(sim: Simulation, task: str) -> int:
-    looks: dict[str, Any]
-    if task == "cube":
-        mass = 0.1
-        boxes = [Box(half_sizes=(0.025, 0.025, 0.025))]
-        looks = {"shapeType": pybullet.GEOM_BOX, "halfExtents": boxes[0].half_sizes}
-    else:  # the mug
-        mass = 0.2
-        boxes = mug_boxes()
-        looks = {
-            "shapeType": pybullet.GEOM_MESH,
-            "fileName": str(DATA / "objects/mug.obj"),
-            "visualFramePosition": (0, 0, -REST_HEIGHT["mug"]),
-        }
-    shape = sim.createCollisionShapeArray(  # it takes lists; tuples crash it
+def load_object(sim: Simulation, spec: ObjectSpec) -> int:
+    with tempfile.TemporaryDirectory() as folder:  # PyBullet reads meshes from files alone
+        shape = collision_shape(sim, spec, Path(folder, "collision.obj"))
+        looks = visual_shape(sim, spec, Path(folder, "looks.obj"))
+        out_of_reach = (0.5, 0, 1)  # until `reset` puts it on the table
+        body = sim.createMultiBody(spec.mass, shape, looks, out_of_reach)
+    sim.changeVisualShape(body, BASE_LINK, rgbaColor=(*spec.colour, 1))
+    sim.changeDynamics(body, BASE_LINK, lateralFriction=1.0)
+    return body
+
+
+def collision_shape(sim: Simulation, spec: ObjectSpec, mesh: Path) -> int:
+    if isinstance(spec.collision, bytes):  # each part of the file becomes a convex hull
+        mesh.write_bytes(spec.collision)
+        return sim.createCollisionShape(pybullet.GEOM_MESH, fileName=str(mesh))
+    boxes = spec.collision
+    return sim.createCollisionShapeArray(  # it takes lists; tuples crash it
         [pybullet.GEOM_BOX] * len(boxes),
         halfExtents=[box.half_sizes for box in boxes],
         collisionFramePositions=[box.centre for box in boxes],
         collisionFrameOrientations=[turn_about_z(box.yaw) for box in boxes],
     )
-    out_of_reach = (0.5, 0, 1)  # until `reset` puts it on the table
-    body = sim.createMultiBody(mass, shape, sim.createVisualShape(**looks), out_of_reach)
-    sim.changeVisualShape(body, BASE_LINK, rgbaColor=OBJECT_COLOUR)
-    sim.changeDynamics(body, BASE_LINK, lateralFriction=1.0)
-    return body
 
 
-def mug_boxes() -> list[Box]:
-    """PyBullet's own mug collides as a solid cylinder. These boxes follow its hollow mesh."""
-    radius = 0.037
-    wall = [
-        Box((0.004, 0.01, 0.05), centre=(radius * np.cos(yaw), radius * np.sin(yaw), 0), yaw=yaw)
-        for yaw in np.arange(12) * math.pi / 6
-    ]
-    bottom = Box((0.026, 0.026, 0.0045), centre=(0, 0, -0.0455))
-    handle = Box((0.005, 0.0045, 0.025), centre=(0, 0.076, 0))
-    handle_ends = [Box((0.005, 0.016, 0.004), centre=(0, 0.057, z)) for z in (-0.029, 0.029)]
-    return [*wall, bottom, handle, *handle_ends]
+def visual_shape(sim: Simulation, spec: ObjectSpec, mesh: Path) -> int:
+    place = {"visualFramePosition": spec.looks_offset}
+    if isinstance(spec.looks, bytes):
+        # The colour is the object's own, and PyBullet would look for any material that is named.
+        mesh.write_bytes(re.sub(rb"(?m)^\s*(mtllib|usemtl).*", b"", spec.looks))
+        return sim.createVisualShape(pybullet.GEOM_MESH, fileName=str(mesh), **place)
+    return sim.createVisualShape(pybullet.GEOM_BOX, halfExtents=spec.looks, **place)
 
 
 def load_coarse_panda(sim: Simulation) -> int:
@@ -2602,7 +2922,7 @@ def pixel_grid(size: int) -> np.ndarray:
     return np.stack([right, up, np.ones(size * size)])
 
 
-# <<< simulator 8ff355c4
+# <<< simulator ed9bd651
 
 # >>> kinematics (owner: evaluate.py)
 # ---- Kinematics ----------------------------------------------------------------------------------

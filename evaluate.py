@@ -1,13 +1,14 @@
-"""Score a teacher or a student, film it, or map the camera positions from which it works.
+"""Score and compare policies, film them, or map the camera positions from which they work.
 
     python evaluate.py --checkpoint student-cube --view random --capture-video
+    python evaluate.py --checkpoint runs/first runs/second
 
 This is the protocol of Table I in Acar et al. (RA-L 2023), whose equations are cited as "Eq. n".
 
-    1. Scoring       the flags, a score and a view map
+    1. Scoring       the flags, a score, a comparison and a view map
     2. The networks  the encoder and the policy
-    3. The task      actions, cameras and the env
-    4. Machinery     trials, checkpoints, the simulator, and checks on flags and outputs
+    3. The task      actions, cameras, the env, and its form for other libraries
+    4. Machinery     trials, checkpoints, objects, the simulator, and checks on flags and outputs
 
 A block between >>> and <<< is shared with the other scripts, so that each can stand alone.
 """
@@ -28,10 +29,10 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, TextIO
 
@@ -43,7 +44,7 @@ import torch
 import tyro
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
-from PIL import Image
+from PIL import Image, ImageDraw
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -53,17 +54,21 @@ from tqdm import tqdm
 @dataclass
 class Args:
     checkpoint: tuple[str, ...] = ("student-cube",)
-    """a file, a run folder or a shipped name; --view-map takes several"""
+    """a file, a run folder or a shipped name; several are compared on the same trials"""
     script: Path | None = None
     """your changed copy of a trainer, which is imported for the network that it defines"""
-    view: Literal["fixed", "random"] = "random"
-    """where the front camera stands; a teacher keeps its other cameras"""
+    view: Literal["fixed", "random", "trained"] = "random"
+    """the front camera: fixed, anywhere in the task's range, or as in the policy's training"""
     camera: tuple[float, float, float] | None = None
     """or place it yourself: azimuth and elevation in degrees, and distance in metres"""
     episodes: int | None = None
     """trials: 100, or with --view-map 10 at each position"""
     seed: int = 1000
     """which trials; 1000 is for reported scores and 0 for tuning"""
+    stop_at_lift: bool = False
+    """end a trial at its lift: the same success rate several times sooner, but no return"""
+    changed_object: bool = False
+    """score a policy even if its object has changed since it was trained"""
     json: Path | None = None
     """write the result to this file"""
     capture_video: bool = False
@@ -82,8 +87,10 @@ class Args:
 
 SCORE_TRIALS = 100
 MAP_TRIALS = 10  # at each position
-MAP_AZIMUTHS = range(-90, 91, 20)  # degrees; both reach well past the range of random views
-MAP_ELEVATIONS = range(5, 76, 10)
+MAP_COLUMNS = 10
+MAP_ROWS = 8
+MAP_AZIMUTH_MARGIN = 30  # degrees by which a map reaches past the range of training
+MAP_ELEVATION_MARGINS = (15, 20)  # below and above
 
 
 def main(args: Args) -> None:
@@ -92,6 +99,11 @@ def main(args: Args) -> None:
     # Each file is read once, so that a score and its film come from the same weights.
     checkpoints = {name: read_checkpoint(name) for name in args.checkpoint}
     policies = {name: checkpoint.load(network) for name, checkpoint in checkpoints.items()}
+    for policy in policies.values():
+        if args.changed_object:
+            policy.spec = replace(policy.spec, object_digest=read_object(policy.spec.task).digest)
+        trained_object(policy.spec)
+    trials = [] if args.view_map else common_trials(list(policies.values()), args)
 
     json_file = prepare_output(args.json) if args.json else None
     picture_name = name_picture(args)
@@ -104,12 +116,15 @@ def main(args: Args) -> None:
         plot_view_maps(result, picture)
         lines = [str(picture)]
     else:
-        (name,) = args.checkpoint
-        result = score(policies[name], args)
-        where = f"camera at {args.camera}" if args.camera else f"{args.view} view"
-        lines = [f"{checkpoints[name]}, {where}: {describe(result)}"]
+        returns = {name: returns_of(policy, trials, args) for name, policy in policies.items()}
+        scores = {name: score(policies[name], trials[0], returns[name]) for name in policies}
+        differences = compare(returns, args)
+        lines = [describe_score(checkpoints[name], trials[0].view, scores[name]) for name in scores]
+        lines += map(describe_difference, differences)
+        first = args.checkpoint[0]
+        result = {"scores": scores, "differences": differences} if differences else scores[first]
         if picture:
-            filmed = film(policies[name], args, result, picture)
+            filmed = film(policies[first], trials, result, args, picture)
             lines.append(str(picture) if filmed else "no trial failed, so there is nothing to film")
 
     if json_file:
@@ -118,22 +133,106 @@ def main(args: Args) -> None:
     print(*lines, sep="\n")
 
 
-def make_trials(args: Args) -> list[Trial]:
-    view = Camera(*args.camera) if args.camera else args.view
-    return [Trial(args.seed, index, view) for index in range(args.episodes or SCORE_TRIALS)]
+def common_trials(policies: list[Policy], args: Args) -> list[Trial]:
+    tasks = {policy.spec.task for policy in policies}
+    require(len(tasks) == 1, f"policies for {' and '.join(sorted(tasks))} cannot share trials")
+    view: View
+    if args.view == "trained":
+        view, *others = {trained_view(policy.spec) for policy in policies}
+        require(not others, "--view trained needs policies that were trained on the same range")
+    else:
+        view = Camera(*args.camera) if args.camera else args.view
+    indices = range(args.episodes or SCORE_TRIALS)
+    return [Trial(args.seed, index, view, args.stop_at_lift) for index in indices]
 
 
-def score(policy: Policy, args: Args) -> dict[str, Any]:
-    """One cell of Table I: the success rate and the mean return."""
-    outcomes = run_trials(policy, make_trials(args), args.num_envs)
-    returns = [outcome.total_reward for outcome in outcomes]
-    failed = [index for index, total in enumerate(returns) if total == 0]
-    return summarise(returns) | {"failed_trials": failed}
+def returns_of(policy: Policy, trials: list[Trial], args: Args) -> list[float]:
+    return [outcome.total_reward for outcome in run_trials(policy, trials, args.num_envs)]
 
 
-def film(policy: Policy, args: Args, result: dict[str, Any], path: Path) -> bool:
+def score(policy: Policy, trial: Trial, returns: list[float]) -> dict[str, Any]:
+    """One cell of Table I, the success rate and the mean return, and where the camera stood."""
+    result = summarise(returns)
+    if trial.stop_at_lift:
+        del result["mean_return"]
+    scored_range = range_of(trial.view)
+    trained_range = range_of(trained_view(policy.spec))
+    return result | {
+        "failed_trials": [index for index, total in enumerate(returns) if total == 0],
+        "camera_range": asdict(scored_range),
+        "trained_range": asdict(trained_range),
+        "outside_training": not trained_range.includes(scored_range),
+        "object_digest": read_object(policy.spec.task).digest,
+    }
+
+
+def range_of(view: View) -> CameraRange:
+    if isinstance(view, CameraRange):
+        return view
+    if view == "random":
+        return RANDOM_RANGE
+    camera = view if isinstance(view, Camera) else Camera()
+    return CameraRange(*[(getattr(camera, name),) * 2 for name in CAMERA_LIMITS])
+
+
+def describe_score(checkpoint: Checkpoint, view: View, result: dict[str, Any]) -> str:
+    line = f"{checkpoint}, {describe_view(view)}: {describe(result)}"
+    if result["outside_training"]:
+        trained_range = CameraRange(**result["trained_range"])
+        line += f"\n  The camera goes outside the range that it was trained on: {trained_range}."
+    return line
+
+
+def compare(returns: dict[str, list[float]], args: Args) -> list[dict[str, Any]]:
+    """Each policy less each earlier one, trial by trial, with 95% intervals."""
+    differences = []
+    for baseline, name in itertools.combinations(returns, 2):
+        ours = np.array(returns[name])
+        theirs = np.array(returns[baseline])
+        difference: dict[str, Any] = {"checkpoint": name, "baseline": baseline}
+        difference |= success_difference(ours > 0, theirs > 0)
+        if not args.stop_at_lift and len(ours) > 1:
+            gains = ours - theirs
+            radius = Z_95 * gains.std(ddof=1) / math.sqrt(len(gains))
+            difference["mean_return"] = gains.mean()
+            difference["return_interval"] = [gains.mean() - radius, gains.mean() + radius]
+        differences.append(difference)
+    return differences
+
+
+def success_difference(ours: np.ndarray, theirs: np.ndarray) -> dict[str, Any]:
+    """Agresti and Min's interval, which adds half a trial to each of the four paired outcomes."""
+    wins = int(np.sum(ours & ~theirs))
+    losses = int(np.sum(theirs & ~ours))
+    n = len(ours) + 2
+    centre = (wins - losses) / n
+    radius = Z_95 * math.sqrt(wins + losses + 1 - n * centre**2) / n
+    return {
+        "success_rate": (wins - losses) / len(ours),
+        "success_interval": [max(centre - radius, -1), min(centre + radius, 1)],
+        "only_it_lifted": wins,
+        "only_baseline_lifted": losses,
+    }
+
+
+def describe_difference(difference: dict[str, Any]) -> str:
+    def in_words(value: float, low: float, high: float, style: str) -> str:
+        verdict = "clear" if low > 0 or high < 0 else "not clear"
+        return f"{value:{style}} (95% interval {low:{style}} to {high:{style}}, {verdict})"
+
+    low, high = difference["success_interval"]
+    line = f"{difference['checkpoint']} less {difference['baseline']}: "
+    line += "success " + in_words(difference["success_rate"], low, high, "+.1%")
+    if "mean_return" in difference:
+        low, high = difference["return_interval"]
+        line += ", mean return " + in_words(difference["mean_return"], low, high, "+.0f")
+    return line
+
+
+def film(
+    policy: Policy, trials: list[Trial], result: dict[str, Any], args: Args, path: Path
+) -> bool:
     """Film the first trials that were scored, and say whether there were any."""
-    trials = make_trials(args)
     if args.failed_only:
         trials = [trials[index] for index in result["failed_trials"]]
     if trials:
@@ -143,45 +242,66 @@ def film(policy: Policy, args: Args, result: dict[str, Any], path: Path) -> bool
 
 def view_map(policies: dict[str, Policy], episodes: int, seed: int, workers: int) -> dict[str, Any]:
     """Each policy's success rate on a grid of camera positions, with a row for each elevation."""
-    shape = (len(MAP_ELEVATIONS), len(MAP_AZIMUTHS), episodes)
-    trials = [
-        Trial(seed, index, Camera(azimuth, elevation), stop_at_lift=True)
-        for elevation in MAP_ELEVATIONS
-        for azimuth in MAP_AZIMUTHS
-        for index in range(episodes)
-    ]
+    ranges = {name: policy.spec.camera_range or RANDOM_RANGE for name, policy in policies.items()}
+    azimuths, elevations = map_grid(list(ranges.values()))
     maps = {}
     for name, policy in policies.items():
+        distance = Camera.centre_of(ranges[name]).distance
+        trials = [
+            Trial(seed, index, Camera(azimuth, elevation, distance), stop_at_lift=True)
+            for elevation in elevations
+            for azimuth in azimuths
+            for index in range(episodes)
+        ]
         lifted = [outcome.total_reward > 0 for outcome in run_trials(policy, trials, workers)]
-        maps[name] = np.reshape(lifted, shape).mean(axis=2).tolist()
+        maps[name] = np.reshape(lifted, (len(elevations), len(azimuths), -1)).mean(axis=2).tolist()
     return {
-        "azimuths": list(MAP_AZIMUTHS),
-        "elevations": list(MAP_ELEVATIONS),
+        "azimuths": azimuths,
+        "elevations": elevations,
         "episodes": episodes,
         "maps": maps,
+        "ranges": {name: asdict(camera_range) for name, camera_range in ranges.items()},
     }
+
+
+def map_grid(ranges: list[CameraRange]) -> tuple[list[float], list[float]]:
+    """Azimuths and elevations that reach well past all of these ranges."""
+    azimuths = [end for camera_range in ranges for end in camera_range.azimuth]
+    elevations = [end for camera_range in ranges for end in camera_range.elevation]
+    below, above = MAP_ELEVATION_MARGINS
+    lowest, highest = CAMERA_LIMITS["elevation"]
+    left = min(azimuths) - MAP_AZIMUTH_MARGIN
+    right = max(azimuths) + MAP_AZIMUTH_MARGIN
+    bottom = max(min(elevations) - below, lowest)
+    top = min(max(elevations) + above, highest)
+    columns = np.linspace(left, right, MAP_COLUMNS).round(1)
+    rows = np.linspace(bottom, top, MAP_ROWS).round(1)
+    return columns.tolist(), rows.tolist()
 
 
 def plot_view_maps(result: dict[str, Any], path: Path) -> None:
     maps = result["maps"]
-    left, right = CAMERA_RANGES["azimuth"]
-    bottom, top = CAMERA_RANGES["elevation"]
-    titles = [short_name(name) for name in maps]
-    if len(set(titles)) < len(titles):
-        titles = list(maps)
-
+    titles = short_names(list(maps))
     figure = Figure(figsize=(1 + 3.6 * len(maps), 3.3), layout="constrained")
     panels = figure.subplots(1, len(maps), sharey=True, squeeze=False)[0]
-    for panel, title, success in zip(panels, titles, maps.values(), strict=True):
+    for panel, title, (name, success) in zip(panels, titles, maps.items(), strict=True):
         mesh = panel.pcolormesh(result["azimuths"], result["elevations"], success, vmin=0, vmax=1)
+        camera_range = CameraRange(*map(tuple, result["ranges"][name].values()))
+        left, right = camera_range.azimuth
+        bottom, top = camera_range.elevation
         box = Rectangle((left, bottom), right - left, top - bottom)
         box.set(fill=False, color="red", linestyle="--")
         panel.add_patch(box)
         panel.set_title(title, parse_math=False)
-        panel.set(xlabel="azimuth (degrees)", xticks=range(-90, 91, 30))
+        panel.set(xlabel=f"azimuth (degrees), at {Camera.centre_of(camera_range).distance:g} m")
     panels[0].set(ylabel="elevation (degrees)")
     figure.colorbar(mesh, ax=panels, label="success (dashed: random views)")
     figure.savefig(path, dpi=120)
+
+
+def short_names(checkpoints: list[str]) -> list[str]:
+    names = [short_name(checkpoint) for checkpoint in checkpoints]
+    return names if len(set(names)) == len(names) else checkpoints
 
 
 def short_name(checkpoint: str) -> str:
@@ -206,7 +326,8 @@ def name_picture(args: Args) -> str | None:
 FEATURES = 64  # the size of o in Eq. 2
 FIRST_STRIDE = 4
 HEAD_WIDTH = 128  # of the hidden layers of the actor and the critics
-PIXEL_MEAN = 128
+GREY = (128, 128, 128)
+TAN = (171, 138, 100)  # the table, which fills most of a frame
 PIXEL_SCALE = 64
 JOINT_SCALE = 4  # per radian, which gives the joints' movements about the pixels' size
 
@@ -223,6 +344,8 @@ class PolicySpec:
     joint_state: bool = False
     fusion: str = "concat"
     layout: str = "standard"  # or "compact"
+    camera_range: CameraRange | None = None  # of the front camera in training; None if it was fixed
+    object_digest: str | None = None  # of the object that it was trained on
 
 
 class Layout(NamedTuple):
@@ -232,6 +355,7 @@ class Layout(NamedTuple):
     halvings: int  # of a frame's side, after the first convolution
     token_features: int  # what is kept of each token before the tokens are flattened
     projection_width: int
+    zero_colour: tuple[int, ...]  # the pixel that the first convolution sees as zero
 
 
 def standard_layout(width: int) -> Layout:
@@ -250,7 +374,9 @@ def standard_layout(width: int) -> Layout:
         Residual(width),
         nn.Conv2d(width, width, 1),
     )
-    return Layout(convolutions, halvings=2, token_features=16, projection_width=256)
+    return Layout(
+        convolutions, halvings=2, token_features=16, projection_width=256, zero_colour=GREY
+    )
 
 
 def compact_layout(width: int) -> Layout:
@@ -273,7 +399,9 @@ def compact_layout(width: int) -> Layout:
         nn.ReLU(inplace=True),
         nn.Conv2d(width, width, 1),
     )
-    return Layout(convolutions, halvings=3, token_features=32, projection_width=128)
+    return Layout(
+        convolutions, halvings=3, token_features=32, projection_width=128, zero_colour=TAN
+    )
 
 
 LAYOUTS = {"standard": standard_layout, "compact": compact_layout}
@@ -287,6 +415,7 @@ class Encoder(nn.Module):
     """
 
     start_joints: Tensor
+    zero_colour: Tensor
 
     def __init__(self, spec: PolicySpec) -> None:
         super().__init__()
@@ -309,14 +438,17 @@ class Encoder(nn.Module):
             nn.Tanh(),
         )
         self.register_buffer("start_joints", torch.tensor(START_JOINTS).float(), persistent=False)
+        zero_colour = torch.tensor(layout.zero_colour).repeat(spec.image_size)  # a row of pixels
+        self.register_buffer("zero_colour", zero_colour.view(-1, 3).float(), persistent=False)
 
     def forward(self, images: Tensor, joints: Tensor | None = None) -> Tensor:
         """uint8 (B, cameras, H, W, 3) images and (B, 7) joint angles -> (B, FEATURES)."""
         self.check_input(images, joints)
         dtype = fastest_float(images.device) if self.training else torch.float32
         with torch.autocast(images.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-            pixels = images.flatten(0, 1).permute(0, 3, 1, 2).to(dtype)  # (B * cameras, 3, H, W)
-            pixels.sub_(PIXEL_MEAN).div_(PIXEL_SCALE)
+            pixels = images.flatten(0, 1).to(dtype)
+            pixels.sub_(self.zero_colour.to(dtype)).div_(PIXEL_SCALE)
+            pixels = pixels.permute(0, 3, 1, 2)  # (B * cameras, 3, H, W)
             tokens = self.convolutions(pixels).flatten(2).mT  # (B * cameras, tokens, width)
             tokens = self.self_attention(tokens + self.position.to(dtype))
             tokens = tokens.unflatten(0, images.shape[:2])  # (B, cameras, tokens, width)
@@ -424,7 +556,7 @@ def fastest_float(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-# <<< networks 948ca32b
+# <<< networks fa71ee5c
 
 # ==== 3. The task =================================================================================
 
@@ -456,6 +588,50 @@ CAMERA_RANGES = {
     "y": (-0.05, 0.05),
     "z": (0.05, 0.15),
 }
+CAMERA_LIMITS = {"azimuth": (-360, 360), "elevation": (0, 90), "distance": (0.2, 5)}
+FULL_TURN = 360
+
+
+@dataclass(frozen=True)
+class CameraRange:
+    """Where a random camera may stand. The defaults are those of the task's random view."""
+
+    azimuth: tuple[float, float] = CAMERA_RANGES["azimuth"]
+    elevation: tuple[float, float] = CAMERA_RANGES["elevation"]
+    distance: tuple[float, float] = CAMERA_RANGES["distance"]
+
+    def __post_init__(self) -> None:
+        for name, (lowest, highest) in CAMERA_LIMITS.items():
+            low, high = getattr(self, name)
+            if not lowest <= low <= high <= highest:
+                rule = f"LOW and then HIGH, both from {lowest} to {highest}"
+                raise InputError(f"the {name} range must be {rule}")
+        low, high = self.azimuth
+        if high - low > FULL_TURN:
+            raise InputError("the azimuth range spans more than a full turn")
+
+    def __str__(self) -> str:
+        units = {"azimuth": "degrees", "elevation": "degrees", "distance": "m"}
+        spans = [f"{name} {low:g} to {high:g} {units[name]}" for name, (low, high) in self.items()]
+        return ", ".join(spans)
+
+    def items(self) -> Iterable[tuple[str, tuple[float, float]]]:
+        return vars(self).items()
+
+    def includes(self, other: CameraRange) -> bool:
+        for name, (low, high) in self.items():
+            other_low, other_high = getattr(other, name)
+            start = other_low - low
+            if name == "azimuth":
+                if high - low == FULL_TURN:
+                    continue
+                start %= FULL_TURN
+            if start < 0 or start + (other_high - other_low) > high - low:
+                return False
+        return True
+
+
+RANDOM_RANGE = CameraRange()
 
 
 def next_pose(pose: np.ndarray, action: np.ndarray) -> np.ndarray:
@@ -464,16 +640,16 @@ def next_pose(pose: np.ndarray, action: np.ndarray) -> np.ndarray:
     return np.clip(pose + step, WORKSPACE_LOW, WORKSPACE_HIGH)
 
 
-# <<< task bfc503f1
+# <<< task 35b0649a
 
 # >>> env (owner: evaluate.py)
-REST_HEIGHT = {"cube": 0.025, "mug": 0.05}  # of the object's centre
 SPAWN_LOW = (0.4, -0.15, -math.pi)  # the object's x, y and yaw
 SPAWN_HIGH = (0.6, 0.15, math.pi)
 LIFT_HEIGHT = 0.1
 LIFT_REWARD = 100.0  # at every step at which the object is lifted
 MAX_IMAGE_SIZE = 4096
 FILM_SIZE = 168  # pixels
+CAMERA_NAMES = ("front", "hand", "side")
 SIDE_AZIMUTH = 90
 HAND_CAMERA_AHEAD = 0.06  # of the fingertips
 HAND_CAMERA_ABOVE = 0.07
@@ -501,12 +677,25 @@ class Camera:
             raise InputError(f"{self} cannot be rendered")
 
     @staticmethod
-    def random(rng: np.random.Generator, spread: float = 1.0) -> Camera:
-        """Eq. 4. `spread` is the share of each range in use: at 0, this is the front camera."""
+    def random(
+        rng: np.random.Generator, spread: float = 1.0, within: CameraRange = RANDOM_RANGE
+    ) -> Camera:
+        """Eq. 4. `spread` is the share of each range in use, about `Camera.centre_of(within)`."""
+        centre = Camera.centre_of(within)
         values = {}
-        for name, (low, high) in CAMERA_RANGES.items():
-            front = getattr(Camera, name)
-            values[name] = front + spread * (rng.uniform(low, high) - front)
+        for name, (low, high) in (CAMERA_RANGES | vars(within)).items():
+            start = getattr(centre, name)
+            values[name] = start + spread * (rng.uniform(low, high) - start)
+        return Camera(**values)
+
+    @staticmethod
+    @functools.cache
+    def centre_of(within: CameraRange) -> Camera:
+        """The front camera, moved to the middle of each range that it lies outside."""
+        values = {}
+        for name, (low, high) in within.items():
+            if not low <= getattr(Camera, name) <= high:
+                values[name] = (low + high) / 2
         return Camera(**values)
 
     def matrices(self) -> Matrices:
@@ -522,12 +711,12 @@ class Camera:
         return camera_matrices(eye, target, up, self.fov, self.aspect)
 
 
-View = Camera | Literal["fixed", "random"]  # where the front camera stands
+View = Camera | CameraRange | Literal["fixed", "random"]  # where the front camera stands
 Observation = dict[str, np.ndarray]
 
 
 class LiftEnv(gym.Env):
-    """A Panda lifts a cube or a mug. Cameras 1 to 3 are in front, on the hand and at the side.
+    """A Panda lifts the object `task`. Cameras 1 to 3 are in front, on the hand and at the side.
 
     An episode has no terminal state. It is cut after `max_steps`, or after `max_lifted_steps`
     steps with the object lifted.
@@ -537,7 +726,7 @@ class LiftEnv(gym.Env):
 
     def __init__(
         self,
-        task: str = "cube",
+        task: str | ObjectSpec = "cube",
         cams: int = 3,
         image_size: int = 84,
         view: View = "fixed",
@@ -545,13 +734,13 @@ class LiftEnv(gym.Env):
         max_lifted_steps: int = EPISODE_STEPS,
         render_mode: str | None = None,
     ) -> None:
-        require(task in REST_HEIGHT, f"task must be one of {list(REST_HEIGHT)}, not {task!r}")
         require(cams in (1, 2, 3), f"cams must be 1, 2 or 3, not {cams!r}")
         require(1 <= image_size <= MAX_IMAGE_SIZE, f"image_size must be 1 to {MAX_IMAGE_SIZE}")
         require(min(max_steps, max_lifted_steps) >= 1, "an episode needs at least one step")
         require(render_mode in (None, "rgb_array"), 'the only render_mode is "rgb_array"')
         check_view(view)
-        self.task = task
+        self.object_spec = read_object(task) if isinstance(task, str) else task
+        self.task = self.object_spec.name
         self.cams = cams
         self.image_size = image_size
         self.view = view
@@ -568,7 +757,7 @@ class LiftEnv(gym.Env):
         self.table = load_table(self.sim)
         self.robot = self.load_robot()
         prepare_robot(self.sim, self.robot)
-        self.object = load_object(self.sim, task)
+        self.object = load_object(self.sim, self.object_spec)
         self.start_state = self.sim.saveState()
         self.has_reset = False
 
@@ -587,15 +776,16 @@ class LiftEnv(gym.Env):
         self.sim.setCollisionFilterGroupMask(self.object, BASE_LINK, 1, -1)
 
         x, y, yaw = self.np_random.uniform(SPAWN_LOW, SPAWN_HIGH)
-        position = (x, y, REST_HEIGHT[self.task])
+        position = (x, y, self.object_spec.rest_height)
         self.sim.resetBasePositionAndOrientation(self.object, position, turn_about_z(yaw))
 
         # This is drawn even when it is not used, so that later draws do not depend on the view.
-        random_camera = Camera.random(self.np_random)
+        within = self.view if isinstance(self.view, CameraRange) else RANDOM_RANGE
+        random_camera = Camera.random(self.np_random, within=within)
         if isinstance(self.view, Camera):
             self.camera = self.view
         else:
-            self.camera = random_camera if self.view == "random" else Camera()
+            self.camera = Camera() if self.view == "fixed" else random_camera
         self.steps = 0
         self.lifted_steps = 0
         self.has_reset = True
@@ -636,7 +826,7 @@ class LiftEnv(gym.Env):
 
     def is_lifted(self) -> bool:
         height = self.object_pose()[2]
-        return bool(height >= REST_HEIGHT[self.task] + LIFT_HEIGHT) and self.is_held()
+        return bool(height >= self.object_spec.rest_height + LIFT_HEIGHT) and self.is_held()
 
     def is_held(self) -> bool:
         """Whether both fingers press on the object."""
@@ -683,11 +873,42 @@ class LiftEnv(gym.Env):
 
 
 def check_view(view: View) -> None:
-    if not isinstance(view, Camera) and view not in ("fixed", "random"):
-        raise InputError(f'a view is "fixed", "random" or this script\'s Camera, not {view!r}')
+    if not isinstance(view, Camera | CameraRange) and view not in ("fixed", "random"):
+        kinds = '"fixed", "random", or this script\'s Camera or CameraRange'
+        raise InputError(f"a view is {kinds}, not {view!r}")
 
 
-# <<< env 1ea91f61
+def trained_view(spec: PolicySpec) -> View:
+    """Where a policy's front camera stood in training."""
+    if spec.camera_range is None:
+        return "fixed"
+    return "random" if spec.camera_range == RANDOM_RANGE else spec.camera_range
+
+
+def describe_view(view: View) -> str:
+    if isinstance(view, Camera):
+        return f"camera at {(view.azimuth, view.elevation, view.distance)}"
+    return f"trained view ({view})" if isinstance(view, CameraRange) else f"{view} view"
+
+
+# <<< env ea83d6ff
+
+
+def make_gym_env(joint_state: bool = False, **options: Any) -> gym.Env:
+    """viewdistill/Lift-v0: `LiftEnv` as one (H, W, 3 * cameras) image, which a CNN can take."""
+    env = LiftEnv(**options)
+    size = env.image_size
+    image_space = gym.spaces.Box(0, 255, (size, size, 3 * env.cams), np.uint8)
+    space = gym.spaces.Dict(images=image_space, joints=env.observation_space["joints"])
+
+    def stack_cameras(obs: Observation) -> Any:
+        image = np.concatenate(obs["images"], axis=-1)
+        return obs | {"images": image} if joint_state else image
+
+    return gym.wrappers.TransformObservation(
+        env, stack_cameras, space if joint_state else image_space
+    )
+
 
 # ==== 4. Machinery ================================================================================
 
@@ -699,6 +920,7 @@ REPORTING_SEED = 1000
 FIRST_TRIAL_SEED = 2**64  # training seeds its envs below this, so it never draws a trial
 Z_95 = 1.96  # 95% of a normal distribution lies within this many standard deviations
 GIF_COLUMNS = 4
+FILMED_LIFT_STEPS = CONTROL_HZ  # a film ends a second into the lift
 WORKER_NICENESS = 5  # on two cores, the update is what a run waits for
 WORKER_DIED = "a simulator process died, perhaps out of memory"
 PROCESS_START = "fork" if sys.platform == "linux" else "spawn"  # forking saves importing torch
@@ -738,35 +960,41 @@ def play(policy: Policy | str | Path, trial: Trial) -> Outcome:
     """Run one trial of a policy, or of a checkpoint as it is now."""
     if isinstance(policy, str | Path):
         policy = load_policy(policy)
-    with LiftEnv(policy.spec.task, policy.spec.cams, policy.spec.image_size) as env:
+    with LiftEnv(trained_object(policy.spec), policy.spec.cams, policy.spec.image_size) as env:
         outcome = play_in(env, policy, trial)
     return outcome
 
 
 def play_in(env: LiftEnv, policy: Policy, trial: Trial) -> Outcome:
+    total_reward = 0.0
+    frames = []
+    for _, reward in trial_steps(env, policy, trial):
+        total_reward += reward
+        if trial.film and env.lifted_steps < FILMED_LIFT_STEPS:
+            frames.append(env.render())
+    return Outcome(total_reward, frames)
+
+
+def trial_steps(env: LiftEnv, policy: Policy, trial: Trial) -> Iterator[tuple[Observation, float]]:
+    """Each observation of a trial, with the reward that came with it."""
     env.view = trial.view
     env.max_lifted_steps = 1 if trial.stop_at_lift else EPISODE_STEPS
     obs, _ = env.reset(seed=trial.env_seed)
-    total_reward = 0.0
-    frames = []
+    yield obs, 0.0
     truncated = False
     while not truncated:
-        if trial.film and env.lifted_steps < CONTROL_HZ:  # the film ends a second into the lift
-            frames.append(env.render())
         action = policy.act(obs["images"][None], obs["joints"][None])[0]
         obs, reward, _, truncated, _ = env.step(action)
-        total_reward += reward
-    return Outcome(total_reward, frames)
+        yield obs, reward
 
 
 def run_trials(policy: Policy, trials: list[Trial], workers: int) -> list[Outcome]:
     """Each trial runs whole in one worker, so the number of workers cannot change its outcome."""
-    require(policy.spec.task in REST_HEIGHT, f"this script has no task {policy.spec.task!r}")
     pool = ProcessPoolExecutor(
         max_workers=min(workers, len(trials)),
         mp_context=multiprocessing.get_context(PROCESS_START),
         initializer=start_trial_worker,
-        initargs=(policy,),
+        initargs=(policy, trained_object(policy.spec)),
     )
     try:
         outcomes = pool.map(play_in_worker, trials)
@@ -780,10 +1008,10 @@ def run_trials(policy: Policy, trials: list[Trial], workers: int) -> list[Outcom
 trial_worker: dict[str, Any] = {}  # in a worker process, the env and policy of all its trials
 
 
-def start_trial_worker(policy: Policy) -> None:
+def start_trial_worker(policy: Policy, object_spec: ObjectSpec) -> None:
     become_worker()
     trial_worker["policy"] = policy
-    trial_worker["env"] = LiftEnv(policy.spec.task, policy.spec.cams, policy.spec.image_size)
+    trial_worker["env"] = LiftEnv(object_spec, policy.spec.cams, policy.spec.image_size)
 
 
 def play_in_worker(trial: Trial) -> Outcome:
@@ -844,15 +1072,15 @@ def summarise(returns: list[float]) -> dict[str, Any]:
 
 def describe(score: dict[str, Any]) -> str:
     low, high = score["success_interval"]
-    return (
-        f"success {score['success_rate']:.1%} (95% interval {low:.1%} to {high:.1%}), "
-        f"mean return {score['mean_return']:.0f}, {score['episodes']} trials"
-    )
+    parts = [f"success {score['success_rate']:.1%} (95% interval {low:.1%} to {high:.1%})"]
+    if "mean_return" in score:
+        parts.append(f"mean return {score['mean_return']:.0f}")
+    return ", ".join([*parts, f"{score['episodes']} trials"])
 
 
 def save_gif(policy: Policy, trials: list[Trial], workers: int, path: Path) -> None:
     """Film trials side by side. One that ends early holds its last frame."""
-    filmed = [replace(trial, film=True) for trial in trials]
+    filmed = [replace(trial, stop_at_lift=False, film=True) for trial in trials]
     films = [outcome.frames for outcome in run_trials(policy, filmed, workers)]
     columns = min(len(films), GIF_COLUMNS)
     rows = math.ceil(len(films) / columns)
@@ -863,12 +1091,15 @@ def save_gif(policy: Policy, trials: list[Trial], workers: int, path: Path) -> N
             row, column = divmod(index, columns)
             frame = frames[min(step, len(frames) - 1)]
             sheet.paste(Image.fromarray(frame), (FILM_SIZE * column, FILM_SIZE * row))
+        if isinstance(trials[0].view, CameraRange):  # lest it be taken for the task's random view
+            caption = str(trials[0].view).replace(", ", "\n")
+            ImageDraw.Draw(sheet).text((2, 2), caption, fill="black")
         sheets.append(sheet)
     milliseconds = 1000 // CONTROL_HZ
     sheets[0].save(path, save_all=True, append_images=sheets[1:], duration=milliseconds, loop=0)
 
 
-# <<< trials bcc82110
+# <<< trials a96fa60d
 
 # >>> checkpoints (owner: evaluate.py)
 # ---- Checkpoints ---------------------------------------------------------------------------------
@@ -962,7 +1193,7 @@ class Checkpoint:
                 saved["scene_version"] == SCENE_VERSION,
                 f"{self} has scene_version {saved['scene_version']}, not {SCENE_VERSION}",
             )
-            spec = PolicySpec(**saved["spec"])
+            spec = PolicySpec(**saved["spec"] | {"camera_range": saved_camera_range(saved)})
             for name, (low, high) in SPEC_LIMITS.items():
                 usable = getattr(spec, name) in range(low, high + 1)
                 require(usable, f"the {name} of {self} is not from {low} to {high}")
@@ -980,6 +1211,14 @@ class Checkpoint:
                 f"{self} is cut off, or is not a viewdistill policy ({cause})"
             ) from error
         return spec, saved
+
+
+def saved_camera_range(saved: dict[str, Any]) -> CameraRange | None:
+    if "camera_range" not in saved["spec"]:  # format 1, when there was only the task's range
+        moved = saved["spec"]["role"] == "student" or saved["args"].get("random_view")
+        return RANDOM_RANGE if moved else None
+    ranges = saved["spec"]["camera_range"]
+    return CameraRange(**ranges) if ranges else None
 
 
 def check_fit(network: nn.Module, weights: dict[str, Tensor], source: str) -> None:
@@ -1030,7 +1269,168 @@ def is_close(ours: Tensor, stored: Tensor) -> bool:
     return ours.shape == stored.shape and torch.allclose(ours, stored, atol=OUTPUT_TOLERANCE)
 
 
-# <<< checkpoints 859c73a9
+# <<< checkpoints b7b7092b
+
+# >>> objects (owner: evaluate.py)
+# ---- Objects -------------------------------------------------------------------------------------
+
+OBJECT_VERSION = 1
+OBJECT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+OBJECTS_VARIABLE = "VIEWDISTILL_OBJECTS"  # names a folder of objects that is searched first
+IN_PYBULLET = "pybullet_data:"  # the prefix of a mesh that comes with PyBullet
+MAX_OBJECT_MB = 20  # for each of its files
+MAX_BOXES = 16  # PyBullet's limit for one body
+MIN_BRIGHTNESS = 0.05  # darker shading is lost in rounding to 8 bits
+VERSION_1_OBJECTS = {
+    "cube": "8cfe561609699864",
+    "mug": "3dc523a287ab7733",
+}  # their checkpoints hold no digest
+
+
+class Box(NamedTuple):
+    half_sizes: list[float]
+    centre: list[float]
+    yaw: float
+
+
+class Grasp(NamedTuple):
+    """Where the demonstrator grips an object, in the object's own frame."""
+
+    position: list[float]
+    yaw: float
+    symmetry: float  # turning the hand by this gives the same grasp
+
+
+@dataclass(frozen=True)
+class ObjectSpec:
+    """A folder in objects/. The object's frame is upright at rest, about its centre of mass."""
+
+    name: str
+    mass: float
+    rest_height: float  # of its origin
+    colour: list[float]
+    looks: bytes | list[float] = field(repr=False)  # an OBJ file, or a box's half sizes
+    looks_offset: list[float]
+    collision: bytes | list[Box] = field(repr=False)  # an OBJ file of convex parts, or boxes
+    grasp: Grasp
+
+    @property
+    def digest(self) -> str:
+        """Of all that a policy can see or feel."""
+        felt = (self.mass, self.rest_height, self.collision)
+        seen = (self.colour, self.looks, self.looks_offset)
+        return hashlib.sha256(json.dumps([felt, seen], default=bytes.hex).encode()).hexdigest()[:16]
+
+
+def object_folder(name: str) -> Path:
+    """Look under the working folder, then beside this script, then in the package."""
+    files = [*Path("objects").glob("*/object.json"), *package_files("objects/*/object.json")]
+    if first := os.environ.get(OBJECTS_VARIABLE):
+        files = [*Path(first).glob("*/object.json"), *files]
+    folders = [file.parent for file in files if OBJECT_NAME.fullmatch(file.parent.name)]
+    for folder in folders:
+        if folder.name == name:
+            return folder
+    names = ", ".join(sorted({folder.name for folder in folders}))
+    raise InputError(f"the task must be an object in objects/ ({names}), not {name!r}")
+
+
+def read_object(name: str) -> ObjectSpec:
+    folder = object_folder(name)
+    file = folder / "object.json"
+    try:
+        return parse_object(json.loads(object_file(file)), folder)
+    except KeyError as error:
+        raise InputError(f"{file} lacks the key {error}") from None
+    except (ValueError, TypeError, AttributeError, OSError, RecursionError) as error:
+        raise InputError(f"{file} cannot be used: {error}") from None
+
+
+def parse_object(saved: dict[str, Any], folder: Path) -> ObjectSpec:
+    version = saved["format_version"]
+    require(version == OBJECT_VERSION, f"it has format_version {version}, not {OBJECT_VERSION}")
+    looks = saved["looks"]
+    collision = saved["collision"]
+    grasp = saved["grasp"]
+    colour = triple(saved, "colour", 0, 1)
+    require(max(colour) >= MIN_BRIGHTNESS, f'"colour" must reach {MIN_BRIGHTNESS} in one channel')
+    return ObjectSpec(
+        name=folder.name,
+        mass=number(saved, "mass", 0.001, 10),
+        rest_height=number(saved, "rest_height", 0, 1),
+        colour=colour,
+        looks=triple(looks, "box", 1e-4, 1) if "box" in looks else mesh_file(looks, folder),
+        looks_offset=triple(looks, "offset", -1, 1) if "offset" in looks else [0.0, 0.0, 0.0],
+        collision=parse_boxes(collision) if "boxes" in collision else mesh_file(collision, folder),
+        grasp=Grasp(
+            position=triple(grasp, "position", -1, 1),
+            yaw=number(grasp, "yaw", -math.tau, math.tau),
+            symmetry=number(grasp, "symmetry", 0.01, math.pi),
+        ),
+    )
+
+
+def parse_boxes(collision: dict[str, Any]) -> list[Box]:
+    require(1 <= len(collision["boxes"]) <= MAX_BOXES, f'"boxes" must hold 1 to {MAX_BOXES}')
+    return [
+        Box(
+            half_sizes=triple(box, "half_sizes", 1e-4, 1),
+            centre=triple(box, "centre", -1, 1),
+            yaw=number(box, "yaw", -math.tau, math.tau),
+        )
+        for box in collision["boxes"]
+    ]
+
+
+def number(saved: dict[str, Any], key: str, low: float, high: float) -> float:
+    value = saved[key]
+    usable = isinstance(value, int | float) and low <= value <= high
+    require(usable, f'"{key}" must be a number from {low:g} to {high:g}')
+    return float(value)
+
+
+def triple(saved: dict[str, Any], key: str, low: float, high: float) -> list[float]:
+    require(isinstance(saved[key], list) and len(saved[key]) == 3, f'"{key}" must be three numbers')
+    return [number({key: value}, key, low, high) for value in saved[key]]
+
+
+def mesh_file(part: dict[str, Any], folder: Path) -> bytes:
+    name = part["mesh"]
+    home = DATA if name.startswith(IN_PYBULLET) else folder
+    path = home / name.removeprefix(IN_PYBULLET)
+    inside = path.resolve().is_relative_to(home.resolve())
+    require(inside and path.suffix == ".obj", f"{name} must be an .obj file in {home}")
+    mesh = object_file(path).replace(b"\r\n", b"\n")  # which git changes on Windows
+
+    # PyBullet crashes on a face whose vertex is missing.
+    vertices = len(re.findall(rb"^v\s", mesh, re.M))
+    faces = re.findall(rb"^f\s(.*)", mesh, re.M)
+    corners = [int(corner.split(b"/")[0]) for face in faces for corner in face.split()]
+    require(
+        corners and all(1 <= abs(corner) <= vertices for corner in corners), f"{name} is damaged"
+    )
+    return mesh
+
+
+def object_file(path: Path) -> bytes:
+    require(path.stat().st_size <= MAX_OBJECT_MB * 1e6, f"{path.name} is over {MAX_OBJECT_MB} MB")
+    return path.read_bytes()
+
+
+def trained_object(spec: PolicySpec) -> ObjectSpec:
+    """A policy's object. One that has changed since the policy was trained is refused."""
+    object_spec = read_object(spec.task)
+    trained_on = spec.object_digest or VERSION_1_OBJECTS.get(spec.task)
+    change = "has changed since" if trained_on else "may have changed since"
+    require(
+        object_spec.digest == trained_on,
+        f"{object_folder(spec.task)} {change} this {spec.role} was trained; restore it, "
+        "train further with --init, or give evaluate.py --changed-object",
+    )
+    return object_spec
+
+
+# <<< objects a44cb8ef
 
 # >>> simulator (owner: evaluate.py)
 # ---- The PyBullet world --------------------------------------------------------------------------
@@ -1057,7 +1457,6 @@ FINGER_TRAVEL = 0.04
 FINGER_GREY = 0.15
 LINK_MESH_CELL = 0.025  # the grids on which the robot's meshes are simplified
 HAND_MESH_CELL = 0.002
-OBJECT_COLOUR = (0.9, 0.1, 0.1, 1)
 
 TABLE_CENTRE = (0.35, 0, -0.05)
 TABLE_HALF_SIZES = (0.6, 0.55, 0.05)
@@ -1100,12 +1499,6 @@ class Simulation:
             self.close()
 
 
-class Box(NamedTuple):
-    half_sizes: tuple[float, float, float]
-    centre: tuple[float, float, float] = (0, 0, 0)
-    yaw: float = 0
-
-
 def load_table(sim: Simulation) -> int:
     shape = sim.createCollisionShape(pybullet.GEOM_BOX, halfExtents=TABLE_HALF_SIZES)
     table = sim.createMultiBody(0, shape, basePosition=TABLE_CENTRE)
@@ -1113,44 +1506,37 @@ def load_table(sim: Simulation) -> int:
     return table
 
 
-def load_object(sim: Simulation, task: str) -> int:
-    looks: dict[str, Any]
-    if task == "cube":
-        mass = 0.1
-        boxes = [Box(half_sizes=(0.025, 0.025, 0.025))]
-        looks = {"shapeType": pybullet.GEOM_BOX, "halfExtents": boxes[0].half_sizes}
-    else:  # the mug
-        mass = 0.2
-        boxes = mug_boxes()
-        looks = {
-            "shapeType": pybullet.GEOM_MESH,
-            "fileName": str(DATA / "objects/mug.obj"),
-            "visualFramePosition": (0, 0, -REST_HEIGHT["mug"]),
-        }
-    shape = sim.createCollisionShapeArray(  # it takes lists; tuples crash it
+def load_object(sim: Simulation, spec: ObjectSpec) -> int:
+    with tempfile.TemporaryDirectory() as folder:  # PyBullet reads meshes from files alone
+        shape = collision_shape(sim, spec, Path(folder, "collision.obj"))
+        looks = visual_shape(sim, spec, Path(folder, "looks.obj"))
+        out_of_reach = (0.5, 0, 1)  # until `reset` puts it on the table
+        body = sim.createMultiBody(spec.mass, shape, looks, out_of_reach)
+    sim.changeVisualShape(body, BASE_LINK, rgbaColor=(*spec.colour, 1))
+    sim.changeDynamics(body, BASE_LINK, lateralFriction=1.0)
+    return body
+
+
+def collision_shape(sim: Simulation, spec: ObjectSpec, mesh: Path) -> int:
+    if isinstance(spec.collision, bytes):  # each part of the file becomes a convex hull
+        mesh.write_bytes(spec.collision)
+        return sim.createCollisionShape(pybullet.GEOM_MESH, fileName=str(mesh))
+    boxes = spec.collision
+    return sim.createCollisionShapeArray(  # it takes lists; tuples crash it
         [pybullet.GEOM_BOX] * len(boxes),
         halfExtents=[box.half_sizes for box in boxes],
         collisionFramePositions=[box.centre for box in boxes],
         collisionFrameOrientations=[turn_about_z(box.yaw) for box in boxes],
     )
-    out_of_reach = (0.5, 0, 1)  # until `reset` puts it on the table
-    body = sim.createMultiBody(mass, shape, sim.createVisualShape(**looks), out_of_reach)
-    sim.changeVisualShape(body, BASE_LINK, rgbaColor=OBJECT_COLOUR)
-    sim.changeDynamics(body, BASE_LINK, lateralFriction=1.0)
-    return body
 
 
-def mug_boxes() -> list[Box]:
-    """PyBullet's own mug collides as a solid cylinder. These boxes follow its hollow mesh."""
-    radius = 0.037
-    wall = [
-        Box((0.004, 0.01, 0.05), centre=(radius * np.cos(yaw), radius * np.sin(yaw), 0), yaw=yaw)
-        for yaw in np.arange(12) * math.pi / 6
-    ]
-    bottom = Box((0.026, 0.026, 0.0045), centre=(0, 0, -0.0455))
-    handle = Box((0.005, 0.0045, 0.025), centre=(0, 0.076, 0))
-    handle_ends = [Box((0.005, 0.016, 0.004), centre=(0, 0.057, z)) for z in (-0.029, 0.029)]
-    return [*wall, bottom, handle, *handle_ends]
+def visual_shape(sim: Simulation, spec: ObjectSpec, mesh: Path) -> int:
+    place = {"visualFramePosition": spec.looks_offset}
+    if isinstance(spec.looks, bytes):
+        # The colour is the object's own, and PyBullet would look for any material that is named.
+        mesh.write_bytes(re.sub(rb"(?m)^\s*(mtllib|usemtl).*", b"", spec.looks))
+        return sim.createVisualShape(pybullet.GEOM_MESH, fileName=str(mesh), **place)
+    return sim.createVisualShape(pybullet.GEOM_BOX, halfExtents=spec.looks, **place)
 
 
 def load_coarse_panda(sim: Simulation) -> int:
@@ -1253,7 +1639,7 @@ def pixel_grid(size: int) -> np.ndarray:
     return np.stack([right, up, np.ones(size * size)])
 
 
-# <<< simulator 8ff355c4
+# <<< simulator ed9bd651
 
 # >>> kinematics (owner: evaluate.py)
 # ---- Kinematics ----------------------------------------------------------------------------------
@@ -1397,6 +1783,8 @@ def check_output(path: str | Path) -> Path:
 
 def is_result(path: Path) -> bool:
     """Whether a file is a picture, or one JSON object other than a take or the record of a run."""
+    if path.suffix.lower() == ".pdf":
+        return b"/Producer (Matplotlib" in path.read_bytes()
     with suppress(OSError), Image.open(path):
         return path.suffix.lower() in Image.registered_extensions()
     with suppress(ValueError):
@@ -1413,23 +1801,25 @@ def prepare_output(path: str | Path) -> Path:
     return path
 
 
-# <<< outputs a30ff031
+# <<< outputs eaa7e947
 
 # ---- This script's flags -------------------------------------------------------------------------
 
 LIMITS = {"episodes": (1, 10**5), "seed": (0, 2**32), "num_envs": (1, 256), "video_trials": (1, 64)}
-CAMERA_LIMITS = {"azimuth": (-360, 360), "elevation": (0, 90), "distance": (0.2, 5)}
 
 
 def check_flags(args: Args) -> None:
-    require(args.checkpoint, "name one --checkpoint to score")
-    require(len(args.checkpoint) == 1 or args.view_map, "name one --checkpoint to score")
+    require(args.checkpoint, "name at least one --checkpoint")
+    require(len(set(args.checkpoint)) == len(args.checkpoint), "--checkpoint has a name twice")
     check_limits(args, LIMITS)
     if args.camera:
         for value, (name, (low, high)) in zip(args.camera, CAMERA_LIMITS.items(), strict=True):
             require(low <= value <= high, f"the {name} of --camera must be from {low} to {high}")
     filming = args.capture_video or args.failed_only
+    one_policy = len(args.checkpoint) == 1 or args.view_map
+    require(one_policy or not filming, "a film takes one --checkpoint")
     rules: list[tuple[str, object, str]] = [
+        ("stop_at_lift", args.view_map, "with --view-map"),
         ("view", args.camera, "with --camera"),
         ("view", args.view_map, "with --view-map"),
         ("camera", args.view_map, "with --view-map"),

@@ -37,7 +37,7 @@ import termios
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
@@ -192,7 +192,9 @@ def return_to_start(rig: Rig) -> None:
 
 
 def place_camera(policy: Policy, rig: Rig, folder: Path, placement: int) -> None:
-    ask(f"Placement {placement}: stand the camera about 0.9 m from the object, facing the robot.")
+    tell(f"This student knows only cameras at {policy.spec.camera_range}.")
+    tell("Azimuth 0 faces the robot, and 90 is on the robot's left.")
+    ask(f"Placement {placement}: stand the camera in that range, aimed 50 cm before the base.")
     while True:
         picture = unused_path(folder, f"placement-{placement}-view-{{}}.png")
         show_frames(policy, rig, picture)
@@ -1562,6 +1564,50 @@ CAMERA_RANGES = {
     "y": (-0.05, 0.05),
     "z": (0.05, 0.15),
 }
+CAMERA_LIMITS = {"azimuth": (-360, 360), "elevation": (0, 90), "distance": (0.2, 5)}
+FULL_TURN = 360
+
+
+@dataclass(frozen=True)
+class CameraRange:
+    """Where a random camera may stand. The defaults are those of the task's random view."""
+
+    azimuth: tuple[float, float] = CAMERA_RANGES["azimuth"]
+    elevation: tuple[float, float] = CAMERA_RANGES["elevation"]
+    distance: tuple[float, float] = CAMERA_RANGES["distance"]
+
+    def __post_init__(self) -> None:
+        for name, (lowest, highest) in CAMERA_LIMITS.items():
+            low, high = getattr(self, name)
+            if not lowest <= low <= high <= highest:
+                rule = f"LOW and then HIGH, both from {lowest} to {highest}"
+                raise InputError(f"the {name} range must be {rule}")
+        low, high = self.azimuth
+        if high - low > FULL_TURN:
+            raise InputError("the azimuth range spans more than a full turn")
+
+    def __str__(self) -> str:
+        units = {"azimuth": "degrees", "elevation": "degrees", "distance": "m"}
+        spans = [f"{name} {low:g} to {high:g} {units[name]}" for name, (low, high) in self.items()]
+        return ", ".join(spans)
+
+    def items(self) -> Iterable[tuple[str, tuple[float, float]]]:
+        return vars(self).items()
+
+    def includes(self, other: CameraRange) -> bool:
+        for name, (low, high) in self.items():
+            other_low, other_high = getattr(other, name)
+            start = other_low - low
+            if name == "azimuth":
+                if high - low == FULL_TURN:
+                    continue
+                start %= FULL_TURN
+            if start < 0 or start + (other_high - other_low) > high - low:
+                return False
+        return True
+
+
+RANDOM_RANGE = CameraRange()
 
 
 def next_pose(pose: np.ndarray, action: np.ndarray) -> np.ndarray:
@@ -1570,7 +1616,7 @@ def next_pose(pose: np.ndarray, action: np.ndarray) -> np.ndarray:
     return np.clip(pose + step, WORKSPACE_LOW, WORKSPACE_HIGH)
 
 
-# <<< task bfc503f1
+# <<< task 35b0649a
 
 # >>> kinematics (owner: evaluate.py)
 # ---- Kinematics ----------------------------------------------------------------------------------
@@ -1619,7 +1665,8 @@ def inverse_kinematics(x: float, y: float, z: float, yaw: float) -> list[float]:
 FEATURES = 64  # the size of o in Eq. 2
 FIRST_STRIDE = 4
 HEAD_WIDTH = 128  # of the hidden layers of the actor and the critics
-PIXEL_MEAN = 128
+GREY = (128, 128, 128)
+TAN = (171, 138, 100)  # the table, which fills most of a frame
 PIXEL_SCALE = 64
 JOINT_SCALE = 4  # per radian, which gives the joints' movements about the pixels' size
 
@@ -1636,6 +1683,8 @@ class PolicySpec:
     joint_state: bool = False
     fusion: str = "concat"
     layout: str = "standard"  # or "compact"
+    camera_range: CameraRange | None = None  # of the front camera in training; None if it was fixed
+    object_digest: str | None = None  # of the object that it was trained on
 
 
 class Layout(NamedTuple):
@@ -1645,6 +1694,7 @@ class Layout(NamedTuple):
     halvings: int  # of a frame's side, after the first convolution
     token_features: int  # what is kept of each token before the tokens are flattened
     projection_width: int
+    zero_colour: tuple[int, ...]  # the pixel that the first convolution sees as zero
 
 
 def standard_layout(width: int) -> Layout:
@@ -1663,7 +1713,9 @@ def standard_layout(width: int) -> Layout:
         Residual(width),
         nn.Conv2d(width, width, 1),
     )
-    return Layout(convolutions, halvings=2, token_features=16, projection_width=256)
+    return Layout(
+        convolutions, halvings=2, token_features=16, projection_width=256, zero_colour=GREY
+    )
 
 
 def compact_layout(width: int) -> Layout:
@@ -1686,7 +1738,9 @@ def compact_layout(width: int) -> Layout:
         nn.ReLU(inplace=True),
         nn.Conv2d(width, width, 1),
     )
-    return Layout(convolutions, halvings=3, token_features=32, projection_width=128)
+    return Layout(
+        convolutions, halvings=3, token_features=32, projection_width=128, zero_colour=TAN
+    )
 
 
 LAYOUTS = {"standard": standard_layout, "compact": compact_layout}
@@ -1700,6 +1754,7 @@ class Encoder(nn.Module):
     """
 
     start_joints: Tensor
+    zero_colour: Tensor
 
     def __init__(self, spec: PolicySpec) -> None:
         super().__init__()
@@ -1722,14 +1777,17 @@ class Encoder(nn.Module):
             nn.Tanh(),
         )
         self.register_buffer("start_joints", torch.tensor(START_JOINTS).float(), persistent=False)
+        zero_colour = torch.tensor(layout.zero_colour).repeat(spec.image_size)  # a row of pixels
+        self.register_buffer("zero_colour", zero_colour.view(-1, 3).float(), persistent=False)
 
     def forward(self, images: Tensor, joints: Tensor | None = None) -> Tensor:
         """uint8 (B, cameras, H, W, 3) images and (B, 7) joint angles -> (B, FEATURES)."""
         self.check_input(images, joints)
         dtype = fastest_float(images.device) if self.training else torch.float32
         with torch.autocast(images.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-            pixels = images.flatten(0, 1).permute(0, 3, 1, 2).to(dtype)  # (B * cameras, 3, H, W)
-            pixels.sub_(PIXEL_MEAN).div_(PIXEL_SCALE)
+            pixels = images.flatten(0, 1).to(dtype)
+            pixels.sub_(self.zero_colour.to(dtype)).div_(PIXEL_SCALE)
+            pixels = pixels.permute(0, 3, 1, 2)  # (B * cameras, 3, H, W)
             tokens = self.convolutions(pixels).flatten(2).mT  # (B * cameras, tokens, width)
             tokens = self.self_attention(tokens + self.position.to(dtype))
             tokens = tokens.unflatten(0, images.shape[:2])  # (B, cameras, tokens, width)
@@ -1837,7 +1895,7 @@ def fastest_float(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-# <<< networks 948ca32b
+# <<< networks fa71ee5c
 
 # >>> checkpoints (owner: evaluate.py)
 # ---- Checkpoints ---------------------------------------------------------------------------------
@@ -1931,7 +1989,7 @@ class Checkpoint:
                 saved["scene_version"] == SCENE_VERSION,
                 f"{self} has scene_version {saved['scene_version']}, not {SCENE_VERSION}",
             )
-            spec = PolicySpec(**saved["spec"])
+            spec = PolicySpec(**saved["spec"] | {"camera_range": saved_camera_range(saved)})
             for name, (low, high) in SPEC_LIMITS.items():
                 usable = getattr(spec, name) in range(low, high + 1)
                 require(usable, f"the {name} of {self} is not from {low} to {high}")
@@ -1949,6 +2007,14 @@ class Checkpoint:
                 f"{self} is cut off, or is not a viewdistill policy ({cause})"
             ) from error
         return spec, saved
+
+
+def saved_camera_range(saved: dict[str, Any]) -> CameraRange | None:
+    if "camera_range" not in saved["spec"]:  # format 1, when there was only the task's range
+        moved = saved["spec"]["role"] == "student" or saved["args"].get("random_view")
+        return RANDOM_RANGE if moved else None
+    ranges = saved["spec"]["camera_range"]
+    return CameraRange(**ranges) if ranges else None
 
 
 def check_fit(network: nn.Module, weights: dict[str, Tensor], source: str) -> None:
@@ -1999,7 +2065,7 @@ def is_close(ours: Tensor, stored: Tensor) -> bool:
     return ours.shape == stored.shape and torch.allclose(ours, stored, atol=OUTPUT_TOLERANCE)
 
 
-# <<< checkpoints 859c73a9
+# <<< checkpoints b7b7092b
 
 # >>> errors (owner: evaluate.py)
 # ---- Errors and printing -------------------------------------------------------------------------

@@ -14,7 +14,7 @@ that paper, "SAC Eq. n" to Haarnoja et al. (arXiv:1812.05905), and "ours" marks 
     1. The method        the flags, SAC's losses and the training loop; you can stop there
     2. The networks      the encoder, the policy and the critics
     3. The task          actions, cameras, the env and the demonstrations
-    4. Beyond the paper  an arm that wobbles
+    4. Beyond the paper  an arm that wobbles, the margin loss, and training a teacher further
     5. Machinery         the optimiser, flags, logs and saves, trials and the simulator
 
 A block between >>> and <<< is shared with the other scripts, so that each can stand alone.
@@ -46,7 +46,7 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, Self, TextIO
+from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, Protocol, Self, TextIO
 
 import gymnasium as gym
 import numpy as np
@@ -55,7 +55,7 @@ import pybullet_data
 import torch
 import tyro
 from matplotlib.figure import Figure
-from PIL import Image
+from PIL import Image, ImageDraw
 from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm import tqdm
@@ -67,8 +67,8 @@ from viewdistill.replay import ReplayBuffer
 @dataclass
 class Args:
     # >>> run_flags (owner: teacher_sac.py)
-    task: Literal["cube", "mug"] = "cube"
-    """the object to lift"""
+    task: str = "cube"
+    """the object to lift: cube, mug, or one that tools/add_object.py has put in objects/"""
     seed: int = 1
     """the same seed and flags give the same run on one CPU machine"""
     run_dir: str | None = None
@@ -86,14 +86,14 @@ class Args:
     cuda: bool = True
     """train on a CUDA device if there is one"""
     evals: int = 8
-    """evaluations during training, evenly spaced, for the learning curve"""
-    eval_episodes: int = 100
-    """trials in each evaluation, and in each final score"""
+    """evaluations after the one at step 0, for the learning curve; the early ones are closer"""
+    eval_episodes: int | None = None
+    """trials in each evaluation and final score; by default 100, or fewer to suit a short run"""
     tensorboard: bool = False
     """log to TensorBoard too"""
     track: bool = False
     """log to TensorBoard and mirror that to Weights & Biases"""
-    # <<< run_flags 2aa96e80
+    # <<< run_flags 62220a45
 
     cams: Literal[1, 2, 3] = 3
     """1: in front; 2: and on the hand; 3: and at the side"""
@@ -102,20 +102,22 @@ class Args:
     random_view: bool = False
     """move the front camera every episode; with --cams 1, the paper's baseline"""
     num_demos: int | None = None
-    """demonstrations to start from; by default 50 scripted lifts, or every take in --demos"""
+    """departure: demonstrations; by default 200 scripted ones, or all of --demos (paper: 50)"""
     demos: str | None = None
     """a file from tools/record_demos.py; the paper's demonstrations came from a 3D mouse"""
-    total_timesteps: int = 15_000
-    """control steps, over all envs; 60000 for the mug, fewer cameras, --random-view or --paper"""
+    init: str | None = None
+    """not in the paper: start from this teacher's weights, to train it further"""
+    total_timesteps: int = 8_000
+    """control steps, over all envs; other objects and fewer cameras default to more"""
     buffer_size: int = 50_000
     """steps that the replay buffer keeps"""
     warmup_updates: int = 200
     """updates on the demonstrations before the policy first acts"""
-    train_frequency: int = 8
+    train_frequency: int = 6
     """control steps for each update"""
     batch_size: int = 32
     """transitions in an update"""
-    learning_rate: float = 2e-3
+    learning_rate: float = 3e-3
     """for the first half of the run; it then falls to zero"""
     width: int = 32
     """channels in the encoder"""
@@ -128,7 +130,7 @@ class Args:
     """departure: cut them after this many lifted steps too (paper: 100)"""
     n_step: int = 3
     """departure: rewards summed before bootstrapping (SAC: 1)"""
-    demo_share: float = 0.25
+    demo_share: float = 0.5
     """departure: each batch's share of demonstrations (paper: 0, which means one mixed buffer)"""
     twin_q: Literal["mean", "min"] = "mean"
     """departure: how the two critics' values are combined (SAC: min)"""
@@ -137,13 +139,15 @@ class Args:
     target_encoder: bool = False
     """departure when off: give the target critics a slow copy of the encoder too"""
     bc_weight: float = 1.0
-    """departure: at first, pull the actor towards the demonstrated actions (paper: 0)"""
+    """departure: pull the actor towards the demonstrated actions (paper: 0)"""
+    margin_weight: float = 1.0
+    """departure: make the critics rank demonstrated actions highest (paper: 0)"""
+    imitation_until: float = 1.0
+    """the fraction of the run by which those two have faded out"""
     action_cost: float = 0.03
     """departure: a price on moving, so that the arm keeps still where Q is flat (paper: 0)"""
     random_actions: float = 0.1
     """departure: the share of arm moves that are random, so that it learns to recover (paper: 0)"""
-    margin_weight: float = 0.0
-    """not in the paper: at first, make the critics rank demonstrated actions highest; try 1"""
     wobble: float = 0.0
     """not in the paper: unseen errors in each move, as a share of a full step; try 0.3"""
 
@@ -181,7 +185,7 @@ class SAC(nn.Module):
         actor_loss, log_prob = self.actor_loss(batch, features.detach())
         temperature_loss = self.temperature_loss(log_prob)
         margin_loss = features.new_zeros(())
-        if self.args.margin_weight:  # ours, and off by default
+        if self.args.margin_weight:  # ours
             margin_loss = demonstration_margin_loss(self.critics, batch, features)
 
         optimizer.zero_grad()
@@ -283,7 +287,7 @@ def train(args: Args) -> None:
     torch.set_num_threads(args.threads)
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
 
-    policy = make_teacher(args)
+    policy = make_teacher(args, folder)
     sac = SAC(policy, args).to(device)
     optimizer = Muon(sac.parameters())  # our choice, as the paper names none
     update = graphed(functools.partial(sac.update, optimizer), device)  # the same, quicker on a GPU
@@ -310,12 +314,14 @@ def train(args: Args) -> None:
         parts = [demos.sample_transitions(from_demos)] if from_demos else []
         parts += [replay.sample_transitions(from_replay)] if from_replay else []
         batch = to_device(concatenate(parts), device)
-        # Ours: imitation applies to demonstrated rows only, and fades out by the middle of the run.
-        batch["imitation"] = batch["demonstrated"][:, 0] * max(0, 1 - 2 * progress.fraction)
+        # Ours: imitation applies to demonstrated rows only, and fades out.
+        imitation = max(0, 1 - progress.fraction / args.imitation_until)
+        batch["imitation"] = imitation * batch["demonstrated"][:, 0]
 
         optimizer.set_learning_rate(args.learning_rate * min(1, 2 * (1 - progress.fraction)))
         progress.updates += 1
-        return update(batch)
+        with held_while_critics_catch_up(policy, args, progress):  # only after --init
+            return update(batch)
 
     about = f"{args.cams}-camera teacher for the {args.task}, from {len(takes)} demonstrations"
     with (
@@ -325,15 +331,15 @@ def train(args: Args) -> None:
         Log(folder, progress, envs, f"{about}; on {device}") as log,
         Saver(folder, snapshot) as saver,  # also saves when a stop or an error ends this block
     ):
-        curve = LearningCurve(policy, args, progress, view=front_view(args))
-        with stop.allowed():
-            if curve.is_due():  # when resuming, if a stop cut an evaluation short
-                log.record(curve.measure())
-
         losses: Batch = {}
         while progress.updates < args.warmup_updates:
             losses = learn()
             stop.raise_if_requested()
+
+        curve = LearningCurve(policy, args, progress)
+        with stop.allowed():
+            if curve.is_due():  # at step 0, or if a stop cut an evaluation short
+                log.record(curve.measure())
 
         obs, _ = envs.reset(seed=int(rng.integers(MAX_TRAINING_SEED)))
         # An env that shows an episode's final frame ignores the next action, and starts a new
@@ -389,7 +395,8 @@ def train(args: Args) -> None:
 FEATURES = 64  # the size of o in Eq. 2
 FIRST_STRIDE = 4
 HEAD_WIDTH = 128  # of the hidden layers of the actor and the critics
-PIXEL_MEAN = 128
+GREY = (128, 128, 128)
+TAN = (171, 138, 100)  # the table, which fills most of a frame
 PIXEL_SCALE = 64
 JOINT_SCALE = 4  # per radian, which gives the joints' movements about the pixels' size
 
@@ -406,6 +413,8 @@ class PolicySpec:
     joint_state: bool = False
     fusion: str = "concat"
     layout: str = "standard"  # or "compact"
+    camera_range: CameraRange | None = None  # of the front camera in training; None if it was fixed
+    object_digest: str | None = None  # of the object that it was trained on
 
 
 class Layout(NamedTuple):
@@ -415,6 +424,7 @@ class Layout(NamedTuple):
     halvings: int  # of a frame's side, after the first convolution
     token_features: int  # what is kept of each token before the tokens are flattened
     projection_width: int
+    zero_colour: tuple[int, ...]  # the pixel that the first convolution sees as zero
 
 
 def standard_layout(width: int) -> Layout:
@@ -433,7 +443,9 @@ def standard_layout(width: int) -> Layout:
         Residual(width),
         nn.Conv2d(width, width, 1),
     )
-    return Layout(convolutions, halvings=2, token_features=16, projection_width=256)
+    return Layout(
+        convolutions, halvings=2, token_features=16, projection_width=256, zero_colour=GREY
+    )
 
 
 def compact_layout(width: int) -> Layout:
@@ -456,7 +468,9 @@ def compact_layout(width: int) -> Layout:
         nn.ReLU(inplace=True),
         nn.Conv2d(width, width, 1),
     )
-    return Layout(convolutions, halvings=3, token_features=32, projection_width=128)
+    return Layout(
+        convolutions, halvings=3, token_features=32, projection_width=128, zero_colour=TAN
+    )
 
 
 LAYOUTS = {"standard": standard_layout, "compact": compact_layout}
@@ -470,6 +484,7 @@ class Encoder(nn.Module):
     """
 
     start_joints: Tensor
+    zero_colour: Tensor
 
     def __init__(self, spec: PolicySpec) -> None:
         super().__init__()
@@ -492,14 +507,17 @@ class Encoder(nn.Module):
             nn.Tanh(),
         )
         self.register_buffer("start_joints", torch.tensor(START_JOINTS).float(), persistent=False)
+        zero_colour = torch.tensor(layout.zero_colour).repeat(spec.image_size)  # a row of pixels
+        self.register_buffer("zero_colour", zero_colour.view(-1, 3).float(), persistent=False)
 
     def forward(self, images: Tensor, joints: Tensor | None = None) -> Tensor:
         """uint8 (B, cameras, H, W, 3) images and (B, 7) joint angles -> (B, FEATURES)."""
         self.check_input(images, joints)
         dtype = fastest_float(images.device) if self.training else torch.float32
         with torch.autocast(images.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-            pixels = images.flatten(0, 1).permute(0, 3, 1, 2).to(dtype)  # (B * cameras, 3, H, W)
-            pixels.sub_(PIXEL_MEAN).div_(PIXEL_SCALE)
+            pixels = images.flatten(0, 1).to(dtype)
+            pixels.sub_(self.zero_colour.to(dtype)).div_(PIXEL_SCALE)
+            pixels = pixels.permute(0, 3, 1, 2)  # (B * cameras, 3, H, W)
             tokens = self.convolutions(pixels).flatten(2).mT  # (B * cameras, tokens, width)
             tokens = self.self_attention(tokens + self.position.to(dtype))
             tokens = tokens.unflatten(0, images.shape[:2])  # (B, cameras, tokens, width)
@@ -607,7 +625,7 @@ def fastest_float(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-# <<< networks 948ca32b
+# <<< networks fa71ee5c
 
 
 class Critics(nn.Module):
@@ -622,7 +640,7 @@ class Critics(nn.Module):
         return torch.cat([head(inputs) for head in self.heads], dim=-1)
 
 
-def make_teacher(args: Args) -> Policy:
+def make_teacher(args: Args, folder: RunFolder) -> Policy:
     spec = PolicySpec(
         role="teacher",
         task=args.task,
@@ -631,10 +649,15 @@ def make_teacher(args: Args) -> Policy:
         image_size=IMAGE_SIZE,
         joint_state=args.joint_state,
         fusion=args.fusion,
+        camera_range=RANDOM_RANGE if args.random_view else None,
+        object_digest=read_object(args.task).digest,
     )
     with TeacherEnv(args) as env:
         obs, _ = env.reset(seed=args.seed)
-    return Policy(spec, reference_frame=torch.from_numpy(obs["images"]))
+    policy = Policy(spec, reference_frame=torch.from_numpy(obs["images"]))
+    if args.init and not folder.has_save:
+        start_from(load_policy(args.init), policy)
+    return policy
 
 
 def frozen_copy(network: nn.Module) -> nn.Module:
@@ -677,6 +700,50 @@ CAMERA_RANGES = {
     "y": (-0.05, 0.05),
     "z": (0.05, 0.15),
 }
+CAMERA_LIMITS = {"azimuth": (-360, 360), "elevation": (0, 90), "distance": (0.2, 5)}
+FULL_TURN = 360
+
+
+@dataclass(frozen=True)
+class CameraRange:
+    """Where a random camera may stand. The defaults are those of the task's random view."""
+
+    azimuth: tuple[float, float] = CAMERA_RANGES["azimuth"]
+    elevation: tuple[float, float] = CAMERA_RANGES["elevation"]
+    distance: tuple[float, float] = CAMERA_RANGES["distance"]
+
+    def __post_init__(self) -> None:
+        for name, (lowest, highest) in CAMERA_LIMITS.items():
+            low, high = getattr(self, name)
+            if not lowest <= low <= high <= highest:
+                rule = f"LOW and then HIGH, both from {lowest} to {highest}"
+                raise InputError(f"the {name} range must be {rule}")
+        low, high = self.azimuth
+        if high - low > FULL_TURN:
+            raise InputError("the azimuth range spans more than a full turn")
+
+    def __str__(self) -> str:
+        units = {"azimuth": "degrees", "elevation": "degrees", "distance": "m"}
+        spans = [f"{name} {low:g} to {high:g} {units[name]}" for name, (low, high) in self.items()]
+        return ", ".join(spans)
+
+    def items(self) -> Iterable[tuple[str, tuple[float, float]]]:
+        return vars(self).items()
+
+    def includes(self, other: CameraRange) -> bool:
+        for name, (low, high) in self.items():
+            other_low, other_high = getattr(other, name)
+            start = other_low - low
+            if name == "azimuth":
+                if high - low == FULL_TURN:
+                    continue
+                start %= FULL_TURN
+            if start < 0 or start + (other_high - other_low) > high - low:
+                return False
+        return True
+
+
+RANDOM_RANGE = CameraRange()
 
 
 def next_pose(pose: np.ndarray, action: np.ndarray) -> np.ndarray:
@@ -685,16 +752,16 @@ def next_pose(pose: np.ndarray, action: np.ndarray) -> np.ndarray:
     return np.clip(pose + step, WORKSPACE_LOW, WORKSPACE_HIGH)
 
 
-# <<< task bfc503f1
+# <<< task 35b0649a
 
 # >>> env (owner: evaluate.py)
-REST_HEIGHT = {"cube": 0.025, "mug": 0.05}  # of the object's centre
 SPAWN_LOW = (0.4, -0.15, -math.pi)  # the object's x, y and yaw
 SPAWN_HIGH = (0.6, 0.15, math.pi)
 LIFT_HEIGHT = 0.1
 LIFT_REWARD = 100.0  # at every step at which the object is lifted
 MAX_IMAGE_SIZE = 4096
 FILM_SIZE = 168  # pixels
+CAMERA_NAMES = ("front", "hand", "side")
 SIDE_AZIMUTH = 90
 HAND_CAMERA_AHEAD = 0.06  # of the fingertips
 HAND_CAMERA_ABOVE = 0.07
@@ -722,12 +789,25 @@ class Camera:
             raise InputError(f"{self} cannot be rendered")
 
     @staticmethod
-    def random(rng: np.random.Generator, spread: float = 1.0) -> Camera:
-        """Eq. 4. `spread` is the share of each range in use: at 0, this is the front camera."""
+    def random(
+        rng: np.random.Generator, spread: float = 1.0, within: CameraRange = RANDOM_RANGE
+    ) -> Camera:
+        """Eq. 4. `spread` is the share of each range in use, about `Camera.centre_of(within)`."""
+        centre = Camera.centre_of(within)
         values = {}
-        for name, (low, high) in CAMERA_RANGES.items():
-            front = getattr(Camera, name)
-            values[name] = front + spread * (rng.uniform(low, high) - front)
+        for name, (low, high) in (CAMERA_RANGES | vars(within)).items():
+            start = getattr(centre, name)
+            values[name] = start + spread * (rng.uniform(low, high) - start)
+        return Camera(**values)
+
+    @staticmethod
+    @functools.cache
+    def centre_of(within: CameraRange) -> Camera:
+        """The front camera, moved to the middle of each range that it lies outside."""
+        values = {}
+        for name, (low, high) in within.items():
+            if not low <= getattr(Camera, name) <= high:
+                values[name] = (low + high) / 2
         return Camera(**values)
 
     def matrices(self) -> Matrices:
@@ -743,12 +823,12 @@ class Camera:
         return camera_matrices(eye, target, up, self.fov, self.aspect)
 
 
-View = Camera | Literal["fixed", "random"]  # where the front camera stands
+View = Camera | CameraRange | Literal["fixed", "random"]  # where the front camera stands
 Observation = dict[str, np.ndarray]
 
 
 class LiftEnv(gym.Env):
-    """A Panda lifts a cube or a mug. Cameras 1 to 3 are in front, on the hand and at the side.
+    """A Panda lifts the object `task`. Cameras 1 to 3 are in front, on the hand and at the side.
 
     An episode has no terminal state. It is cut after `max_steps`, or after `max_lifted_steps`
     steps with the object lifted.
@@ -758,7 +838,7 @@ class LiftEnv(gym.Env):
 
     def __init__(
         self,
-        task: str = "cube",
+        task: str | ObjectSpec = "cube",
         cams: int = 3,
         image_size: int = 84,
         view: View = "fixed",
@@ -766,13 +846,13 @@ class LiftEnv(gym.Env):
         max_lifted_steps: int = EPISODE_STEPS,
         render_mode: str | None = None,
     ) -> None:
-        require(task in REST_HEIGHT, f"task must be one of {list(REST_HEIGHT)}, not {task!r}")
         require(cams in (1, 2, 3), f"cams must be 1, 2 or 3, not {cams!r}")
         require(1 <= image_size <= MAX_IMAGE_SIZE, f"image_size must be 1 to {MAX_IMAGE_SIZE}")
         require(min(max_steps, max_lifted_steps) >= 1, "an episode needs at least one step")
         require(render_mode in (None, "rgb_array"), 'the only render_mode is "rgb_array"')
         check_view(view)
-        self.task = task
+        self.object_spec = read_object(task) if isinstance(task, str) else task
+        self.task = self.object_spec.name
         self.cams = cams
         self.image_size = image_size
         self.view = view
@@ -789,7 +869,7 @@ class LiftEnv(gym.Env):
         self.table = load_table(self.sim)
         self.robot = self.load_robot()
         prepare_robot(self.sim, self.robot)
-        self.object = load_object(self.sim, task)
+        self.object = load_object(self.sim, self.object_spec)
         self.start_state = self.sim.saveState()
         self.has_reset = False
 
@@ -808,15 +888,16 @@ class LiftEnv(gym.Env):
         self.sim.setCollisionFilterGroupMask(self.object, BASE_LINK, 1, -1)
 
         x, y, yaw = self.np_random.uniform(SPAWN_LOW, SPAWN_HIGH)
-        position = (x, y, REST_HEIGHT[self.task])
+        position = (x, y, self.object_spec.rest_height)
         self.sim.resetBasePositionAndOrientation(self.object, position, turn_about_z(yaw))
 
         # This is drawn even when it is not used, so that later draws do not depend on the view.
-        random_camera = Camera.random(self.np_random)
+        within = self.view if isinstance(self.view, CameraRange) else RANDOM_RANGE
+        random_camera = Camera.random(self.np_random, within=within)
         if isinstance(self.view, Camera):
             self.camera = self.view
         else:
-            self.camera = random_camera if self.view == "random" else Camera()
+            self.camera = Camera() if self.view == "fixed" else random_camera
         self.steps = 0
         self.lifted_steps = 0
         self.has_reset = True
@@ -857,7 +938,7 @@ class LiftEnv(gym.Env):
 
     def is_lifted(self) -> bool:
         height = self.object_pose()[2]
-        return bool(height >= REST_HEIGHT[self.task] + LIFT_HEIGHT) and self.is_held()
+        return bool(height >= self.object_spec.rest_height + LIFT_HEIGHT) and self.is_held()
 
     def is_held(self) -> bool:
         """Whether both fingers press on the object."""
@@ -904,11 +985,25 @@ class LiftEnv(gym.Env):
 
 
 def check_view(view: View) -> None:
-    if not isinstance(view, Camera) and view not in ("fixed", "random"):
-        raise InputError(f'a view is "fixed", "random" or this script\'s Camera, not {view!r}')
+    if not isinstance(view, Camera | CameraRange) and view not in ("fixed", "random"):
+        kinds = '"fixed", "random", or this script\'s Camera or CameraRange'
+        raise InputError(f"a view is {kinds}, not {view!r}")
 
 
-# <<< env 1ea91f61
+def trained_view(spec: PolicySpec) -> View:
+    """Where a policy's front camera stood in training."""
+    if spec.camera_range is None:
+        return "fixed"
+    return "random" if spec.camera_range == RANDOM_RANGE else spec.camera_range
+
+
+def describe_view(view: View) -> str:
+    if isinstance(view, Camera):
+        return f"camera at {(view.azimuth, view.elevation, view.distance)}"
+    return f"trained view ({view})" if isinstance(view, CameraRange) else f"{view} view"
+
+
+# <<< env ea83d6ff
 
 
 def front_view(args: Args) -> View:
@@ -923,7 +1018,7 @@ def image_shape(args: Args) -> tuple[int, int, int, int]:
 
 Take = dict[str, Any]  # one episode: T + 1 "states" of the simulator, T "actions" and T "rewards"
 RECORDING_VERSION = 1
-SCRIPTED_DEMOS = 50  # as many as the paper recorded
+SCRIPTED_DEMOS = 200
 DEMONSTRATION_NOISE = 0.3  # in actions, so that the critics also see what a wrong one costs
 
 # A state is all that is needed to render any camera. These are its columns.
@@ -932,8 +1027,6 @@ STATE_MOTORS = slice(0, 9)
 STATE_POSITION = slice(9, 12)  # of the object
 STATE_QUATERNION = slice(12, 16)
 
-HANDLE_OUT = 0.066  # from the mug's centre to where the demonstrator grips it
-HANDLE_UP = 0.022
 HOLDING_DISTANCE = 0.04  # a held object that is further than this from the grip is slipping
 YAW_LEVER = 0.03  # metres of miss that a radian of yaw counts as
 ARRIVED_DISTANCE = 0.015
@@ -946,14 +1039,10 @@ def scripted_action(env: LiftEnv) -> np.ndarray:
     """Line up, descend, close and lift. Nothing else that acts may read the simulator's state."""
     hand = env.hand_pose()
     x, y, z, yaw = env.object_pose()
-    if env.task == "cube":
-        grip = np.array([x, y, z, yaw])
-        symmetry = math.pi / 2  # turning the hand by this gives the same grasp
-    else:  # across the handle, which is on the mug's +y side
-        handle_x = x - HANDLE_OUT * math.sin(yaw)
-        handle_y = y + HANDLE_OUT * math.cos(yaw)
-        grip = np.array([handle_x, handle_y, z + HANDLE_UP, yaw + math.pi / 2])
-        symmetry = math.pi
+    (ahead, left, up), grasp_yaw, symmetry = env.object_spec.grasp
+    grip_x = x + ahead * math.cos(yaw) - left * math.sin(yaw)
+    grip_y = y + ahead * math.sin(yaw) + left * math.cos(yaw)
+    grip = np.array([grip_x, grip_y, z + up, yaw + grasp_yaw])
 
     dx, dy, dz, turn = grip - hand
     if env.is_held() and math.hypot(dx, dy, dz) < HOLDING_DISTANCE:
@@ -970,9 +1059,15 @@ def scripted_action(env: LiftEnv) -> np.ndarray:
     return np.append(move, -1 if arrived else 1)
 
 
+def demonstrate(env: LiftEnv, count: int, rng: np.random.Generator) -> list[Take]:
+    def noisy_action() -> np.ndarray:
+        return scripted_action(env) + rng.normal(0, DEMONSTRATION_NOISE, ACTION_SIZE)
+
+    seeds = rng.integers(MAX_TRAINING_SEED, size=count).tolist()
+    return [record_take(env, noisy_action, seed) for seed in seeds]
+
+
 def scripted_takes(args: Args) -> list[Take]:
-    rng = np.random.default_rng(args.seed)
-    seeds = rng.integers(MAX_TRAINING_SEED, size=args.num_demos or SCRIPTED_DEMOS).tolist()
     with LiftEnv(
         args.task,
         cams=1,
@@ -980,11 +1075,7 @@ def scripted_takes(args: Args) -> list[Take]:
         max_steps=args.episode_steps,
         max_lifted_steps=args.lifted_steps,
     ) as env:
-
-        def noisy_action() -> np.ndarray:
-            return scripted_action(env) + rng.normal(0, DEMONSTRATION_NOISE, ACTION_SIZE)
-
-        takes = [record_take(env, noisy_action, seed) for seed in seeds]
+        takes = demonstrate(env, args.num_demos or SCRIPTED_DEMOS, np.random.default_rng(args.seed))
     require(
         args.resume or any(map(lifts, takes)),
         f"none of the {len(takes)} scripted demonstrations lifts the {args.task}; "
@@ -1003,6 +1094,7 @@ def record_take(env: LiftEnv, choose_action: Callable[[], np.ndarray], seed: int
         "format_version": RECORDING_VERSION,
         "scene_version": SCENE_VERSION,
         "task": env.task,
+        "object_digest": env.object_spec.digest,
         "seed": seed,
         "states": [simulator_state(env)],
         "actions": [],
@@ -1018,12 +1110,20 @@ def record_take(env: LiftEnv, choose_action: Callable[[], np.ndarray], seed: int
     return take
 
 
-def simulator_state(env: LiftEnv) -> list[float]:
+class World(Protocol):
+    """Any script's env."""
+
+    sim: Any
+    robot: int
+    object: int
+
+
+def simulator_state(env: World) -> list[float]:
     position, quaternion = env.sim.getBasePositionAndOrientation(env.object)
     return [*joint_positions(env.sim, env.robot, MOTORS), *position, *quaternion]
 
 
-def set_simulator_state(env: LiftEnv, state: list[float]) -> None:
+def set_simulator_state(env: World, state: list[float]) -> None:
     for joint, position in zip(MOTORS, state[STATE_MOTORS], strict=True):
         env.sim.resetJointState(env.robot, joint, position)
     object_pose = (state[STATE_POSITION], state[STATE_QUATERNION])
@@ -1101,11 +1201,25 @@ def demonstration_margin_loss(critics: Critics, batch: Batch, features: Tensor) 
     return row_losses.sum() / batch["demonstrated"].sum().clamp(min=1)
 
 
+CRITICS_CATCH_UP = 0.2  # the fraction of a run from --init in which only the critics learn
+
+
+@contextmanager
+def held_while_critics_catch_up(policy: Policy, args: Args, progress: Progress) -> Iterator[None]:
+    """A checkpoint has no critics, and new ones would wreck it. So undo its first updates."""
+    held = args.init and progress.fraction < CRITICS_CATCH_UP
+    weights = copy.deepcopy(policy.state_dict()) if held else None
+    yield
+    if weights:
+        policy.load_state_dict(weights)
+
+
 # ==== 5. Machinery ================================================================================
 
 # ---- This script's flags and saves ---------------------------------------------------------------
 
 PAPER: dict[str, Any] = {  # what --paper sets
+    "num_demos": 50,
     "episode_steps": 100,
     "lifted_steps": 100,
     "n_step": 1,
@@ -1114,6 +1228,7 @@ PAPER: dict[str, Any] = {  # what --paper sets
     "soft_target": True,
     "target_encoder": True,
     "bc_weight": 0.0,
+    "margin_weight": 0.0,
     "action_cost": 0.0,
     "random_actions": 0.0,
 }
@@ -1127,6 +1242,7 @@ LIMITS = {
     "action_cost": (0, 100),
     "random_actions": (0, 1),
     "margin_weight": (0, 100),
+    "imitation_until": (0.01, 100),
     "wobble": (0, 2),
 }
 TABLE_I: dict[tuple, dict] = {  # the paper's success rates, from the fixed view and random ones
@@ -1137,14 +1253,36 @@ TABLE_I: dict[tuple, dict] = {  # the paper's success rates, from the fixed view
     (1, "concat", "random"): {"cube": (None, 0.0), "mug": (None, 0.0)},
 }
 LONG_RUN_STEPS = 60_000
-VERSION_1_FLAGS = {"twin_q": "mean", "target_encoder": False}  # what those runs did without a flag
+FROM_INIT: dict[str, Any] = {  # gentler steps, and no pull towards the demonstrator's grasp
+    "learning_rate": 5e-4,
+    "bc_weight": 0.0,
+    "margin_weight": 0.0,
+}
+STEPS_PER_CURVE_TRIAL = 170  # of training, which keeps the evaluations under a tenth of the time
+VERSION_1_FLAGS = {  # what those runs did without a flag
+    "twin_q": "mean",
+    "target_encoder": False,
+    "init": None,
+    "imitation_until": 0.5,
+}
 
 
 def default_flags(args: Args) -> Args:
     """The defaults that depend on other flags."""
     defaults = Args(**PAPER) if args.paper else Args()
+    if args.demos:
+        defaults.num_demos = None
+    if args.init:
+        spec, _ = read_checkpoint(args.init).unpack()
+        shape = {
+            name: getattr(spec, name) for name in ("task", "cams", "fusion", "width", "joint_state")
+        }
+        shape["random_view"] = spec.camera_range is not None
+        args = replace(args, task=spec.task, cams=spec.cams)  # type: ignore[arg-type]
     if args.task != "cube" or args.cams < 3 or args.random_view or args.paper:
         defaults.total_timesteps = LONG_RUN_STEPS
+    if args.init:
+        defaults = replace(defaults, **shape, **FROM_INIT)
     return defaults
 
 
@@ -1158,6 +1296,7 @@ def check_flags(args: Args) -> None:
         [
             ("n_step", args.gamma == 0, "with --gamma 0"),
             ("n_step", args.n_step > args.episode_steps, "above --episode-steps"),
+            ("imitation_until", args.bc_weight == args.margin_weight == 0, "without imitation"),
             ("train_frequency", no_updates, "at or above --total-timesteps"),
         ],
     )
@@ -1225,6 +1364,7 @@ def read_takes(path: str | Path, task: str) -> list[Take]:
 def parse_takes(recording: bytes, name: str, task: str) -> list[Take]:
     """A recording has one take a line, as JSON. Joining files with `cat` can put more on a line."""
     takes: list[Take] = []
+    digest = read_object(task).digest
     for number, line in enumerate(recording.splitlines(keepends=True), 1):
         try:
             text = line.decode("utf-8-sig").strip()
@@ -1233,7 +1373,7 @@ def parse_takes(recording: bytes, name: str, task: str) -> list[Take]:
                     tell(f"{name}, line {number}: skipped a take that was cut short", sys.stderr)
                     break
                 take, end = json.JSONDecoder().raw_decode(text)
-                check_take(take, task)
+                check_take(take, task, digest)
                 takes.append(take)
                 text = text[end:].lstrip().removeprefix("\N{BYTE ORDER MARK}")
         except json.JSONDecodeError as error:
@@ -1251,7 +1391,7 @@ def is_cut_take(text: str) -> bool:
     return bool(text) and opening.startswith(text[: len(opening)]) and "}" not in text
 
 
-def check_take(take: Any, task: str) -> None:
+def check_take(take: Any, task: str, object_digest: str) -> None:
     kind = "an array" if isinstance(take, list) else "a single value"
     require(isinstance(take, dict), f"expected one JSON object for each take, but found {kind}")
     expected = {"format_version": RECORDING_VERSION, "scene_version": SCENE_VERSION}
@@ -1260,6 +1400,8 @@ def check_take(take: Any, task: str) -> None:
     for key, ours in expected.items():
         require(take[key] == ours, f'"{key}" is {take[key]!r}, but this code reads {ours}')
     require(take["task"] == task, f'"task" is {take["task"]!r}, but --task is {task}')
+    recorded_with = take.get("object_digest", VERSION_1_OBJECTS.get(task, object_digest))
+    require(recorded_with == object_digest, f"the {task} has changed since this take was recorded")
 
     steps = len(take["rewards"]) if isinstance(take["rewards"], list) else 0
     require(steps > 0, '"rewards" must be a list with a number for each step')
@@ -1297,7 +1439,7 @@ MIN_MUON_ROWS = 16  # a thinner matrix is an output layer, which Adam suits bett
 MUON_MOMENTUM = 0.9
 ADAM_BETAS = (0.9, 0.99)
 ADAM_STEP_RMS = 0.2  # Muon's steps are scaled to this, so that one learning rate serves both
-NEWTON_SCHULZ_STEPS = 5
+NEWTON_SCHULZ_STEPS = 3  # it learns as well as with the usual five
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)  # from Jordan et al.'s Muon
 CALLS_BEFORE_GRAPH = 3
 
@@ -1418,7 +1560,7 @@ def graphed(update: Callable[[Batch], Batch], device: torch.device) -> Callable[
     return replay_graph
 
 
-# <<< optimiser fdd1b9fe
+# <<< optimiser 6c184f30
 
 # >>> training (owner: teacher_sac.py)
 # ---- Flags ---------------------------------------------------------------------------------------
@@ -1476,6 +1618,8 @@ def plain_flags(args: Args) -> dict[str, Any]:
 def check_run_flags(args: Args) -> None:
     check_limits(args, RUN_LIMITS | {"width": SPEC_LIMITS["width"]} | LIMITS)
     require(args.run_dir != "", "--run-dir is empty")
+    require(args.init != "", "--init is empty")
+    read_object(args.task)
     require(
         args.buffer_size >= 4 * args.num_envs, "--buffer-size must be 4 times --num-envs or more"
     )
@@ -1502,6 +1646,21 @@ def refuse_idle_run_flags(args: Args, rules: list[tuple[str, object, str]]) -> N
 def gigabytes_needed(args: Args) -> float:
     frames = args.buffer_size * math.prod(image_shape(args)) / 1e9
     return frames + BASE_GIGABYTES + ENV_GIGABYTES * args.num_envs
+
+
+def start_from(earlier: Policy, policy: Policy) -> None:
+    """--init: copy an earlier policy's weights into this one, which then acts as that one did."""
+    weights = earlier.state_dict()
+    may_differ = {"camera_range", "object_digest"}
+    if policy.spec.joint_state and not earlier.spec.joint_state:
+        may_differ.add("joint_state")
+        reads_joints = "encoder.project.0.0.weight"
+        weights[reads_joints] = F.pad(weights[reads_joints], (0, ARM_JOINTS))  # with zeros
+    for name, theirs in vars(earlier.spec).items():
+        ours = getattr(policy.spec, name)
+        fits = name in may_differ or ours == theirs
+        require(fits, f"--init has {name} {theirs}, but this run has {ours}")
+    policy.load_state_dict(weights)
 
 
 # ---- Simulators and counters ---------------------------------------------------------------------
@@ -1577,14 +1736,10 @@ class Progress:
         successes = sum(total > 0 for total in self.recent_returns)
         return successes / max(len(self.recent_returns), 1)
 
-    def is_due(self, times_a_run: int, tag: str) -> bool:
-        """Whether one of so many evenly spaced steps has passed since this tag was last logged."""
-        last_step = next((row["step"] for row in reversed(self.rows) if tag in row), 0)
-
-        def times_until(step: float) -> float:
-            return min(step, self.total_steps) * times_a_run // self.total_steps
-
-        return times_until(self.step) > times_until(last_step)
+    def is_due(self, steps: Sequence[int], tag: str) -> bool:
+        """Whether one of these steps has been reached since this tag was last logged."""
+        last_step = next((row["step"] for row in reversed(self.rows) if tag in row), -1)
+        return any(last_step < step <= self.step for step in steps)
 
 
 # ---- The run folder and its log ------------------------------------------------------------------
@@ -1682,6 +1837,9 @@ class Log:
         self.progress = progress
         self.envs = envs
         self.about = about
+        self.row_steps = [
+            math.ceil(progress.total_steps * row / LOG_ROWS) for row in range(1, LOG_ROWS + 1)
+        ]
         self.earlier_cpu_seconds = max((row["cpu_seconds"] for row in progress.rows), default=0)
         self.writer: Any = None
         self.cleanup = ExitStack()
@@ -1731,7 +1889,7 @@ class Log:
             if not math.isfinite(value):
                 advice = "try a lower --learning-rate"
                 raise FloatingPointError(f"{tag} is {value} at step {progress.step}; {advice}")
-        if "eval/success_rate" in values or progress.is_due(LOG_ROWS, "step"):
+        if "eval/success_rate" in values or progress.is_due(self.row_steps, "step"):
             self.add_row(values)
         self.bar.update(min(progress.step, progress.total_steps) - self.bar.n)
 
@@ -1851,6 +2009,7 @@ class Snapshot:
             "format_version": RUN_VERSION,
             "progress": asdict(self.progress) | {"earlier_seconds": self.progress.seconds},
             "model": self.model.state_dict(),
+            "object_digest": self.policy.spec.object_digest,
             "reference_output": reference_output(as_saved(self.policy)),
             "optimizer": self.optimizer.state_dict(),
             "replay": {name: torch.from_numpy(array) for name, array in replay.items()},
@@ -1861,6 +2020,10 @@ class Snapshot:
             if state["format_version"] == 1:
                 upgrade_state(state)
             source = str(folder.path / "state.pt")
+            spec = self.policy.spec
+            began_with = state.get("object_digest", VERSION_1_OBJECTS.get(spec.task))
+            unchanged = began_with in (spec.object_digest, None)
+            require(unchanged, f"{object_folder(spec.task)} has changed since this run began")
             check_fit(self.model, state["model"], source)
             self.model.load_state_dict(state["model"])
             check_behaviour(as_saved(self.policy), state, source)
@@ -1976,30 +2139,57 @@ def save_policy(policy: Policy, folder: RunFolder) -> None:
 # ---- Evaluations and the final score -------------------------------------------------------------
 
 GIF_TRIALS = 4
+SCORE_TRIALS = 100
+MIN_TRIALS = 10
+STEPS_PER_SIDE_TRIAL = 300  # of training, for each trial from the view that it did not train on
+CURVE_POWER = 1.5  # evaluation i of n comes at (i / n) to this power of the run
 
 
-@dataclass
+def evaluation_steps(total_steps: int, evals: int) -> list[int]:
+    """From step 0 to the last. They are closer at first, when success changes fastest."""
+    if evals == 0:
+        return []
+    return [round(total_steps * (index / evals) ** CURVE_POWER) for index in range(evals + 1)]
+
+
+def trial_count(args: Args, affordable: int) -> int:
+    return args.eval_episodes or min(max(affordable, MIN_TRIALS), SCORE_TRIALS)
+
+
+def curve_trials(args: Args) -> int:
+    return trial_count(args, args.total_timesteps // STEPS_PER_CURVE_TRIAL // (args.evals + 1))
+
+
+def side_trials(args: Args) -> int:
+    return trial_count(args, args.total_timesteps // STEPS_PER_SIDE_TRIAL)
+
+
 class LearningCurve:
-    """Measures the success rate --evals times a run, on the trials that are kept for tuning."""
+    """Measures the success rate during a run, from the cameras that the policy is trained for."""
 
-    policy: Policy
-    args: Args
-    progress: Progress
-    view: View
+    def __init__(self, policy: Policy, args: Args, progress: Progress) -> None:
+        self.policy = policy
+        self.args = args
+        self.progress = progress
+        self.view = trained_view(policy.spec)
+        self.steps = evaluation_steps(args.total_timesteps, args.evals)
 
     def is_due(self) -> bool:
-        return self.progress.is_due(self.args.evals, "eval/success_rate")
+        return self.progress.is_due(self.steps, "eval/success_rate")
 
     def measure(self) -> dict[str, Any]:
         started = time.monotonic()
-        trial = Trial(TUNING_SEED, 0, self.view, stop_at_lift=True)
-        score = score_trials(as_saved(self.policy), trial, self.args)
+        count = curve_trials(self.args)
+        # Each evaluation has tuning trials of its own, so that their luck averages out.
+        still_to_come = sum(step > self.progress.step for step in self.steps)
+        first = Trial(TUNING_SEED, count * still_to_come, self.view, stop_at_lift=True)
+        score = score_trials(as_saved(self.policy), first, count, self.args)
         self.progress.eval_seconds += time.monotonic() - started
-        return {"eval/success_rate": score["success_rate"]}
+        return {"eval/success_rate": score["success_rate"], "eval/episodes": count}
 
 
-def score_trials(policy: Policy, first: Trial, args: Args) -> dict[str, Any]:
-    trials = [replace(first, index=index) for index in range(args.eval_episodes)]
+def score_trials(policy: Policy, first: Trial, count: int, args: Args) -> dict[str, Any]:
+    trials = [replace(first, index=first.index + offset) for offset in range(count)]
     outcomes = run_trials(policy, trials, workers=min(usable_cores(), args.num_envs))
     return summarise([outcome.total_reward for outcome in outcomes])
 
@@ -2009,18 +2199,27 @@ def score_and_finish(
 ) -> None:
     """Save and score the last weights, draw the curve and a GIF, and delete the saved state."""
     log.bar.close()
+    args = folder.args
     policy = as_saved(curve.policy)
     save_policy(policy, folder)
 
+    views: dict[str, View] = {"fixed": "fixed", "random": "random"}
+    if isinstance(curve.view, CameraRange):
+        views = {"trained": curve.view}
+    in_paper = dict(zip(("fixed", "random"), paper_scores or (), strict=False))
     result = {}
-    views: list[View] = ["fixed", "random"]
-    for view, paper_score in zip(views, paper_scores or (None, None), strict=True):
-        result[view] = score_trials(policy, Trial(REPORTING_SEED, 0, view), folder.args)
-        beside = "" if paper_score is None else f"; the paper, in its own scene: {paper_score}%"
-        tell(f"{view} view: {describe(result[view])}{beside}")
+    for name, view in views.items():
+        count = trial_count(args, SCORE_TRIALS) if view == curve.view else side_trials(args)
+        result[name] = score_trials(policy, Trial(REPORTING_SEED, 0, view), count, args)
+        line = f"{describe_view(view)}: {describe(result[name])}"
+        if in_paper.get(name) is not None:
+            line += f"; the paper, in its own scene: {in_paper[name]}%"
+        tell(line)
+    if isinstance(curve.view, CameraRange):
+        result["trained"]["camera_range"] = asdict(curve.view)
 
-    plot_curve(log, folder.path / "curve.png")
-    filmed = range(min(GIF_TRIALS, folder.args.eval_episodes))
+    plot_curve(log, describe_view(curve.view), folder.path / "curve.png")
+    filmed = range(min(GIF_TRIALS, args.eval_episodes or GIF_TRIALS))
     trials = [Trial(TUNING_SEED, index, curve.view) for index in filmed]
     save_gif(policy, trials, usable_cores(), folder.path / "rollout.gif")
 
@@ -2030,16 +2229,17 @@ def score_and_finish(
         tell(str(folder.path / name))
 
 
-def plot_curve(log: Log, path: Path) -> None:
+def plot_curve(log: Log, title: str, path: Path) -> None:
     figure = Figure(figsize=(6, 3.5), layout="constrained")
     axes = figure.add_subplot(xlabel="control steps", ylabel="success rate", ylim=(-0.02, 1.02))
     axes.plot(*log.series("charts/success_rate"), label="training episodes")
     axes.plot(*log.series("eval/success_rate"), marker="o", label="evaluation trials")
+    axes.set_title(title, size="small")
     axes.legend()
     figure.savefig(path, dpi=120)
 
 
-# <<< training 36edb9dd
+# <<< training 71ac5141
 
 # >>> trials (owner: evaluate.py)
 # ---- Trials --------------------------------------------------------------------------------------
@@ -2049,6 +2249,7 @@ REPORTING_SEED = 1000
 FIRST_TRIAL_SEED = 2**64  # training seeds its envs below this, so it never draws a trial
 Z_95 = 1.96  # 95% of a normal distribution lies within this many standard deviations
 GIF_COLUMNS = 4
+FILMED_LIFT_STEPS = CONTROL_HZ  # a film ends a second into the lift
 WORKER_NICENESS = 5  # on two cores, the update is what a run waits for
 WORKER_DIED = "a simulator process died, perhaps out of memory"
 PROCESS_START = "fork" if sys.platform == "linux" else "spawn"  # forking saves importing torch
@@ -2088,35 +2289,41 @@ def play(policy: Policy | str | Path, trial: Trial) -> Outcome:
     """Run one trial of a policy, or of a checkpoint as it is now."""
     if isinstance(policy, str | Path):
         policy = load_policy(policy)
-    with LiftEnv(policy.spec.task, policy.spec.cams, policy.spec.image_size) as env:
+    with LiftEnv(trained_object(policy.spec), policy.spec.cams, policy.spec.image_size) as env:
         outcome = play_in(env, policy, trial)
     return outcome
 
 
 def play_in(env: LiftEnv, policy: Policy, trial: Trial) -> Outcome:
+    total_reward = 0.0
+    frames = []
+    for _, reward in trial_steps(env, policy, trial):
+        total_reward += reward
+        if trial.film and env.lifted_steps < FILMED_LIFT_STEPS:
+            frames.append(env.render())
+    return Outcome(total_reward, frames)
+
+
+def trial_steps(env: LiftEnv, policy: Policy, trial: Trial) -> Iterator[tuple[Observation, float]]:
+    """Each observation of a trial, with the reward that came with it."""
     env.view = trial.view
     env.max_lifted_steps = 1 if trial.stop_at_lift else EPISODE_STEPS
     obs, _ = env.reset(seed=trial.env_seed)
-    total_reward = 0.0
-    frames = []
+    yield obs, 0.0
     truncated = False
     while not truncated:
-        if trial.film and env.lifted_steps < CONTROL_HZ:  # the film ends a second into the lift
-            frames.append(env.render())
         action = policy.act(obs["images"][None], obs["joints"][None])[0]
         obs, reward, _, truncated, _ = env.step(action)
-        total_reward += reward
-    return Outcome(total_reward, frames)
+        yield obs, reward
 
 
 def run_trials(policy: Policy, trials: list[Trial], workers: int) -> list[Outcome]:
     """Each trial runs whole in one worker, so the number of workers cannot change its outcome."""
-    require(policy.spec.task in REST_HEIGHT, f"this script has no task {policy.spec.task!r}")
     pool = ProcessPoolExecutor(
         max_workers=min(workers, len(trials)),
         mp_context=multiprocessing.get_context(PROCESS_START),
         initializer=start_trial_worker,
-        initargs=(policy,),
+        initargs=(policy, trained_object(policy.spec)),
     )
     try:
         outcomes = pool.map(play_in_worker, trials)
@@ -2130,10 +2337,10 @@ def run_trials(policy: Policy, trials: list[Trial], workers: int) -> list[Outcom
 trial_worker: dict[str, Any] = {}  # in a worker process, the env and policy of all its trials
 
 
-def start_trial_worker(policy: Policy) -> None:
+def start_trial_worker(policy: Policy, object_spec: ObjectSpec) -> None:
     become_worker()
     trial_worker["policy"] = policy
-    trial_worker["env"] = LiftEnv(policy.spec.task, policy.spec.cams, policy.spec.image_size)
+    trial_worker["env"] = LiftEnv(object_spec, policy.spec.cams, policy.spec.image_size)
 
 
 def play_in_worker(trial: Trial) -> Outcome:
@@ -2194,15 +2401,15 @@ def summarise(returns: list[float]) -> dict[str, Any]:
 
 def describe(score: dict[str, Any]) -> str:
     low, high = score["success_interval"]
-    return (
-        f"success {score['success_rate']:.1%} (95% interval {low:.1%} to {high:.1%}), "
-        f"mean return {score['mean_return']:.0f}, {score['episodes']} trials"
-    )
+    parts = [f"success {score['success_rate']:.1%} (95% interval {low:.1%} to {high:.1%})"]
+    if "mean_return" in score:
+        parts.append(f"mean return {score['mean_return']:.0f}")
+    return ", ".join([*parts, f"{score['episodes']} trials"])
 
 
 def save_gif(policy: Policy, trials: list[Trial], workers: int, path: Path) -> None:
     """Film trials side by side. One that ends early holds its last frame."""
-    filmed = [replace(trial, film=True) for trial in trials]
+    filmed = [replace(trial, stop_at_lift=False, film=True) for trial in trials]
     films = [outcome.frames for outcome in run_trials(policy, filmed, workers)]
     columns = min(len(films), GIF_COLUMNS)
     rows = math.ceil(len(films) / columns)
@@ -2213,12 +2420,15 @@ def save_gif(policy: Policy, trials: list[Trial], workers: int, path: Path) -> N
             row, column = divmod(index, columns)
             frame = frames[min(step, len(frames) - 1)]
             sheet.paste(Image.fromarray(frame), (FILM_SIZE * column, FILM_SIZE * row))
+        if isinstance(trials[0].view, CameraRange):  # lest it be taken for the task's random view
+            caption = str(trials[0].view).replace(", ", "\n")
+            ImageDraw.Draw(sheet).text((2, 2), caption, fill="black")
         sheets.append(sheet)
     milliseconds = 1000 // CONTROL_HZ
     sheets[0].save(path, save_all=True, append_images=sheets[1:], duration=milliseconds, loop=0)
 
 
-# <<< trials bcc82110
+# <<< trials a96fa60d
 
 # >>> checkpoints (owner: evaluate.py)
 # ---- Checkpoints ---------------------------------------------------------------------------------
@@ -2312,7 +2522,7 @@ class Checkpoint:
                 saved["scene_version"] == SCENE_VERSION,
                 f"{self} has scene_version {saved['scene_version']}, not {SCENE_VERSION}",
             )
-            spec = PolicySpec(**saved["spec"])
+            spec = PolicySpec(**saved["spec"] | {"camera_range": saved_camera_range(saved)})
             for name, (low, high) in SPEC_LIMITS.items():
                 usable = getattr(spec, name) in range(low, high + 1)
                 require(usable, f"the {name} of {self} is not from {low} to {high}")
@@ -2330,6 +2540,14 @@ class Checkpoint:
                 f"{self} is cut off, or is not a viewdistill policy ({cause})"
             ) from error
         return spec, saved
+
+
+def saved_camera_range(saved: dict[str, Any]) -> CameraRange | None:
+    if "camera_range" not in saved["spec"]:  # format 1, when there was only the task's range
+        moved = saved["spec"]["role"] == "student" or saved["args"].get("random_view")
+        return RANDOM_RANGE if moved else None
+    ranges = saved["spec"]["camera_range"]
+    return CameraRange(**ranges) if ranges else None
 
 
 def check_fit(network: nn.Module, weights: dict[str, Tensor], source: str) -> None:
@@ -2380,7 +2598,168 @@ def is_close(ours: Tensor, stored: Tensor) -> bool:
     return ours.shape == stored.shape and torch.allclose(ours, stored, atol=OUTPUT_TOLERANCE)
 
 
-# <<< checkpoints 859c73a9
+# <<< checkpoints b7b7092b
+
+# >>> objects (owner: evaluate.py)
+# ---- Objects -------------------------------------------------------------------------------------
+
+OBJECT_VERSION = 1
+OBJECT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+OBJECTS_VARIABLE = "VIEWDISTILL_OBJECTS"  # names a folder of objects that is searched first
+IN_PYBULLET = "pybullet_data:"  # the prefix of a mesh that comes with PyBullet
+MAX_OBJECT_MB = 20  # for each of its files
+MAX_BOXES = 16  # PyBullet's limit for one body
+MIN_BRIGHTNESS = 0.05  # darker shading is lost in rounding to 8 bits
+VERSION_1_OBJECTS = {
+    "cube": "8cfe561609699864",
+    "mug": "3dc523a287ab7733",
+}  # their checkpoints hold no digest
+
+
+class Box(NamedTuple):
+    half_sizes: list[float]
+    centre: list[float]
+    yaw: float
+
+
+class Grasp(NamedTuple):
+    """Where the demonstrator grips an object, in the object's own frame."""
+
+    position: list[float]
+    yaw: float
+    symmetry: float  # turning the hand by this gives the same grasp
+
+
+@dataclass(frozen=True)
+class ObjectSpec:
+    """A folder in objects/. The object's frame is upright at rest, about its centre of mass."""
+
+    name: str
+    mass: float
+    rest_height: float  # of its origin
+    colour: list[float]
+    looks: bytes | list[float] = field(repr=False)  # an OBJ file, or a box's half sizes
+    looks_offset: list[float]
+    collision: bytes | list[Box] = field(repr=False)  # an OBJ file of convex parts, or boxes
+    grasp: Grasp
+
+    @property
+    def digest(self) -> str:
+        """Of all that a policy can see or feel."""
+        felt = (self.mass, self.rest_height, self.collision)
+        seen = (self.colour, self.looks, self.looks_offset)
+        return hashlib.sha256(json.dumps([felt, seen], default=bytes.hex).encode()).hexdigest()[:16]
+
+
+def object_folder(name: str) -> Path:
+    """Look under the working folder, then beside this script, then in the package."""
+    files = [*Path("objects").glob("*/object.json"), *package_files("objects/*/object.json")]
+    if first := os.environ.get(OBJECTS_VARIABLE):
+        files = [*Path(first).glob("*/object.json"), *files]
+    folders = [file.parent for file in files if OBJECT_NAME.fullmatch(file.parent.name)]
+    for folder in folders:
+        if folder.name == name:
+            return folder
+    names = ", ".join(sorted({folder.name for folder in folders}))
+    raise InputError(f"the task must be an object in objects/ ({names}), not {name!r}")
+
+
+def read_object(name: str) -> ObjectSpec:
+    folder = object_folder(name)
+    file = folder / "object.json"
+    try:
+        return parse_object(json.loads(object_file(file)), folder)
+    except KeyError as error:
+        raise InputError(f"{file} lacks the key {error}") from None
+    except (ValueError, TypeError, AttributeError, OSError, RecursionError) as error:
+        raise InputError(f"{file} cannot be used: {error}") from None
+
+
+def parse_object(saved: dict[str, Any], folder: Path) -> ObjectSpec:
+    version = saved["format_version"]
+    require(version == OBJECT_VERSION, f"it has format_version {version}, not {OBJECT_VERSION}")
+    looks = saved["looks"]
+    collision = saved["collision"]
+    grasp = saved["grasp"]
+    colour = triple(saved, "colour", 0, 1)
+    require(max(colour) >= MIN_BRIGHTNESS, f'"colour" must reach {MIN_BRIGHTNESS} in one channel')
+    return ObjectSpec(
+        name=folder.name,
+        mass=number(saved, "mass", 0.001, 10),
+        rest_height=number(saved, "rest_height", 0, 1),
+        colour=colour,
+        looks=triple(looks, "box", 1e-4, 1) if "box" in looks else mesh_file(looks, folder),
+        looks_offset=triple(looks, "offset", -1, 1) if "offset" in looks else [0.0, 0.0, 0.0],
+        collision=parse_boxes(collision) if "boxes" in collision else mesh_file(collision, folder),
+        grasp=Grasp(
+            position=triple(grasp, "position", -1, 1),
+            yaw=number(grasp, "yaw", -math.tau, math.tau),
+            symmetry=number(grasp, "symmetry", 0.01, math.pi),
+        ),
+    )
+
+
+def parse_boxes(collision: dict[str, Any]) -> list[Box]:
+    require(1 <= len(collision["boxes"]) <= MAX_BOXES, f'"boxes" must hold 1 to {MAX_BOXES}')
+    return [
+        Box(
+            half_sizes=triple(box, "half_sizes", 1e-4, 1),
+            centre=triple(box, "centre", -1, 1),
+            yaw=number(box, "yaw", -math.tau, math.tau),
+        )
+        for box in collision["boxes"]
+    ]
+
+
+def number(saved: dict[str, Any], key: str, low: float, high: float) -> float:
+    value = saved[key]
+    usable = isinstance(value, int | float) and low <= value <= high
+    require(usable, f'"{key}" must be a number from {low:g} to {high:g}')
+    return float(value)
+
+
+def triple(saved: dict[str, Any], key: str, low: float, high: float) -> list[float]:
+    require(isinstance(saved[key], list) and len(saved[key]) == 3, f'"{key}" must be three numbers')
+    return [number({key: value}, key, low, high) for value in saved[key]]
+
+
+def mesh_file(part: dict[str, Any], folder: Path) -> bytes:
+    name = part["mesh"]
+    home = DATA if name.startswith(IN_PYBULLET) else folder
+    path = home / name.removeprefix(IN_PYBULLET)
+    inside = path.resolve().is_relative_to(home.resolve())
+    require(inside and path.suffix == ".obj", f"{name} must be an .obj file in {home}")
+    mesh = object_file(path).replace(b"\r\n", b"\n")  # which git changes on Windows
+
+    # PyBullet crashes on a face whose vertex is missing.
+    vertices = len(re.findall(rb"^v\s", mesh, re.M))
+    faces = re.findall(rb"^f\s(.*)", mesh, re.M)
+    corners = [int(corner.split(b"/")[0]) for face in faces for corner in face.split()]
+    require(
+        corners and all(1 <= abs(corner) <= vertices for corner in corners), f"{name} is damaged"
+    )
+    return mesh
+
+
+def object_file(path: Path) -> bytes:
+    require(path.stat().st_size <= MAX_OBJECT_MB * 1e6, f"{path.name} is over {MAX_OBJECT_MB} MB")
+    return path.read_bytes()
+
+
+def trained_object(spec: PolicySpec) -> ObjectSpec:
+    """A policy's object. One that has changed since the policy was trained is refused."""
+    object_spec = read_object(spec.task)
+    trained_on = spec.object_digest or VERSION_1_OBJECTS.get(spec.task)
+    change = "has changed since" if trained_on else "may have changed since"
+    require(
+        object_spec.digest == trained_on,
+        f"{object_folder(spec.task)} {change} this {spec.role} was trained; restore it, "
+        "train further with --init, or give evaluate.py --changed-object",
+    )
+    return object_spec
+
+
+# <<< objects a44cb8ef
 
 # >>> simulator (owner: evaluate.py)
 # ---- The PyBullet world --------------------------------------------------------------------------
@@ -2407,7 +2786,6 @@ FINGER_TRAVEL = 0.04
 FINGER_GREY = 0.15
 LINK_MESH_CELL = 0.025  # the grids on which the robot's meshes are simplified
 HAND_MESH_CELL = 0.002
-OBJECT_COLOUR = (0.9, 0.1, 0.1, 1)
 
 TABLE_CENTRE = (0.35, 0, -0.05)
 TABLE_HALF_SIZES = (0.6, 0.55, 0.05)
@@ -2450,12 +2828,6 @@ class Simulation:
             self.close()
 
 
-class Box(NamedTuple):
-    half_sizes: tuple[float, float, float]
-    centre: tuple[float, float, float] = (0, 0, 0)
-    yaw: float = 0
-
-
 def load_table(sim: Simulation) -> int:
     shape = sim.createCollisionShape(pybullet.GEOM_BOX, halfExtents=TABLE_HALF_SIZES)
     table = sim.createMultiBody(0, shape, basePosition=TABLE_CENTRE)
@@ -2463,44 +2835,37 @@ def load_table(sim: Simulation) -> int:
     return table
 
 
-def load_object(sim: Simulation, task: str) -> int:
-    looks: dict[str, Any]
-    if task == "cube":
-        mass = 0.1
-        boxes = [Box(half_sizes=(0.025, 0.025, 0.025))]
-        looks = {"shapeType": pybullet.GEOM_BOX, "halfExtents": boxes[0].half_sizes}
-    else:  # the mug
-        mass = 0.2
-        boxes = mug_boxes()
-        looks = {
-            "shapeType": pybullet.GEOM_MESH,
-            "fileName": str(DATA / "objects/mug.obj"),
-            "visualFramePosition": (0, 0, -REST_HEIGHT["mug"]),
-        }
-    shape = sim.createCollisionShapeArray(  # it takes lists; tuples crash it
+def load_object(sim: Simulation, spec: ObjectSpec) -> int:
+    with tempfile.TemporaryDirectory() as folder:  # PyBullet reads meshes from files alone
+        shape = collision_shape(sim, spec, Path(folder, "collision.obj"))
+        looks = visual_shape(sim, spec, Path(folder, "looks.obj"))
+        out_of_reach = (0.5, 0, 1)  # until `reset` puts it on the table
+        body = sim.createMultiBody(spec.mass, shape, looks, out_of_reach)
+    sim.changeVisualShape(body, BASE_LINK, rgbaColor=(*spec.colour, 1))
+    sim.changeDynamics(body, BASE_LINK, lateralFriction=1.0)
+    return body
+
+
+def collision_shape(sim: Simulation, spec: ObjectSpec, mesh: Path) -> int:
+    if isinstance(spec.collision, bytes):  # each part of the file becomes a convex hull
+        mesh.write_bytes(spec.collision)
+        return sim.createCollisionShape(pybullet.GEOM_MESH, fileName=str(mesh))
+    boxes = spec.collision
+    return sim.createCollisionShapeArray(  # it takes lists; tuples crash it
         [pybullet.GEOM_BOX] * len(boxes),
         halfExtents=[box.half_sizes for box in boxes],
         collisionFramePositions=[box.centre for box in boxes],
         collisionFrameOrientations=[turn_about_z(box.yaw) for box in boxes],
     )
-    out_of_reach = (0.5, 0, 1)  # until `reset` puts it on the table
-    body = sim.createMultiBody(mass, shape, sim.createVisualShape(**looks), out_of_reach)
-    sim.changeVisualShape(body, BASE_LINK, rgbaColor=OBJECT_COLOUR)
-    sim.changeDynamics(body, BASE_LINK, lateralFriction=1.0)
-    return body
 
 
-def mug_boxes() -> list[Box]:
-    """PyBullet's own mug collides as a solid cylinder. These boxes follow its hollow mesh."""
-    radius = 0.037
-    wall = [
-        Box((0.004, 0.01, 0.05), centre=(radius * np.cos(yaw), radius * np.sin(yaw), 0), yaw=yaw)
-        for yaw in np.arange(12) * math.pi / 6
-    ]
-    bottom = Box((0.026, 0.026, 0.0045), centre=(0, 0, -0.0455))
-    handle = Box((0.005, 0.0045, 0.025), centre=(0, 0.076, 0))
-    handle_ends = [Box((0.005, 0.016, 0.004), centre=(0, 0.057, z)) for z in (-0.029, 0.029)]
-    return [*wall, bottom, handle, *handle_ends]
+def visual_shape(sim: Simulation, spec: ObjectSpec, mesh: Path) -> int:
+    place = {"visualFramePosition": spec.looks_offset}
+    if isinstance(spec.looks, bytes):
+        # The colour is the object's own, and PyBullet would look for any material that is named.
+        mesh.write_bytes(re.sub(rb"(?m)^\s*(mtllib|usemtl).*", b"", spec.looks))
+        return sim.createVisualShape(pybullet.GEOM_MESH, fileName=str(mesh), **place)
+    return sim.createVisualShape(pybullet.GEOM_BOX, halfExtents=spec.looks, **place)
 
 
 def load_coarse_panda(sim: Simulation) -> int:
@@ -2603,7 +2968,7 @@ def pixel_grid(size: int) -> np.ndarray:
     return np.stack([right, up, np.ones(size * size)])
 
 
-# <<< simulator 8ff355c4
+# <<< simulator ed9bd651
 
 # >>> kinematics (owner: evaluate.py)
 # ---- Kinematics ----------------------------------------------------------------------------------

@@ -15,7 +15,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from measure import ROOT, check_folder, check_report, prepare_report, write_report
 from paper_claims import FAILS, list_claims
 from paper_results import FEATURE_LOSSES, ROWS, SEEDS, TASKS, Results, Run
-from sweep_report import VIEWS, draw_curves, success_and_return
+from sweep_plots import draw_curves
+from sweep_report import VIEWS, success_and_return
 
 import distill_student
 import evaluate
@@ -138,7 +139,8 @@ def view_maps(results: Results, path: Path) -> str:
     if not mapped:
         return "Not run."
     maps = {name: success for one in mapped for name, success in one["maps"].items()}
-    evaluate.plot_view_maps(mapped[0] | {"maps": maps}, path)
+    ranges = dict.fromkeys(maps, vars(evaluate.RANDOM_RANGE))
+    evaluate.plot_view_maps(mapped[0] | {"maps": maps, "ranges": ranges}, path)
     trials = mapped[0]["episodes"]
     caption = f"Seed 1, {trials} trials at each position. A teacher keeps its other cameras."
     return f"![Success over azimuth and elevation](images/{path.name})\n\n{caption}"

@@ -17,16 +17,18 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-import pybullet
 import tyro
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tools"))
+
+from stock_scene import StockScene
 
 import evaluate
 import real_robot
-from evaluate import ARM, BASE_LINK, CONTROL_HZ, DATA, EPISODE_STEPS, Camera, Trial
+from evaluate import ARM, CONTROL_HZ, EPISODE_STEPS, Camera, Trial
 from real_robot import Student, Verdict, require
 
 WIDTH = 640
@@ -35,8 +37,6 @@ PLACEMENTS = [
     Camera(azimuth, elevation, distance=0.9, fov=42.5, aspect=WIDTH / HEIGHT)
     for azimuth, elevation in ((-45, 30), (-15, 50), (20, 25), (50, 40))
 ]
-STOCK_TABLE_POSITION = (0.35, 0, -0.625)  # which puts its top at z = 0
-OUT_OF_SIGHT = (0, 0, -100)
 PICTURE_SUFFIXES = (".png", ".jpg", ".pdf")
 STEP_COVERED = 0.5  # of each commanded step
 HAND_TICKS = CONTROL_HZ  # the hand takes a second
@@ -60,43 +60,20 @@ class Args:
     """save the four placements as the first student sees them; with --trials 0, do only that"""
 
 
-class StockScene(evaluate.LiftEnv):
-    """The task's physics, with PyBullet's own Panda meshes and wooden table, and with shadows."""
-
-    def __init__(self, task: str) -> None:
-        super().__init__(task, cams=1)
-        urdf = str(DATA / "table/table.urdf")
-        stock_table = self.sim.loadURDF(urdf, STOCK_TABLE_POSITION, useFixedBase=True)
-        _, friction, *_ = self.sim.getDynamicsInfo(self.table, BASE_LINK)
-        self.sim.changeDynamics(stock_table, BASE_LINK, lateralFriction=friction)
-        self.sim.resetBasePositionAndOrientation(self.table, OUT_OF_SIGHT, evaluate.turn_about_z(0))
-        self.table = stock_table
-        self.start_state = self.sim.saveState()
-
-    def load_robot(self) -> int:
-        return self.sim.loadURDF(str(DATA / "franka_panda/panda.urdf"), useFixedBase=True)
-
-    def observe(self) -> evaluate.Observation:
-        return {}  # The control loop asks for the frames that it uses.
-
-    def frame(self) -> np.ndarray:
-        options = {"shadow": 1, "flags": pybullet.ER_NO_SEGMENTATION_MASK}
-        _, _, rgba, *_ = self.sim.getCameraImage(WIDTH, HEIGHT, *self.camera.matrices(), **options)
-        return np.asarray(rgba, np.uint8).reshape(HEIGHT, WIDTH, 4)[..., :3]
-
-
 class SimulatedLab:
     """An arm, a camera and a clock in one. Time passes only in `sleep`, so rendering takes none."""
 
     def __init__(self, scene: StockScene) -> None:
         self.scene = scene
-        self.frame = scene.frame
         self.readings = itertools.count()
         self.seconds = 0.0
         self.ticks = 0
         self.goal = scene.hand_pose()
         self.opening = HAND_TICKS  # of the fingers, in ticks of their travel
         self.opening_goal = HAND_TICKS
+
+    def frame(self) -> np.ndarray:
+        return self.scene.frame(self.scene.camera, WIDTH, HEIGHT)
 
     def monotonic(self) -> float:
         return self.seconds
@@ -211,7 +188,7 @@ def save_picture(spec: real_robot.PolicySpec, seed: int, path: Path) -> None:
     no_ticks: dict[str, Any] = {"xticks": [], "yticks": []}
     whole, shrunk = figure.subplots(2, len(PLACEMENTS), height_ratios=(3, 4), subplot_kw=no_ticks)
     for index in range(len(PLACEMENTS)):
-        frame = set_scene(spec.task, seed, index).frame()
+        frame = SimulatedLab(set_scene(spec.task, seed, index)).frame()
         whole[index].imshow(frame)
         whole[index].set_title(placement_name(index), size=10)
         shrunk[index].imshow(real_robot.shrink_frame(frame, spec.image_size))
@@ -244,6 +221,8 @@ def check_flags(args: Args) -> None:
 def main(args: Args) -> None:
     check_flags(args)
     loaded = [real_robot.load_student(checkpoint) for checkpoint in args.checkpoint]
+    for student in loaded:
+        evaluate.trained_object(cast(Any, student.policy.spec))
     distinct = len({student.digest for student in loaded}) == len(loaded)
     require(distinct, "--checkpoint names the same weights twice")
     json_file = evaluate.prepare_output(args.json) if args.json else None

@@ -4,9 +4,11 @@ It gets each of our settings that it has an option for: short episodes, the disc
 returns, the reward's scale, the temperature, the batch size and the update ratio.
 """
 
+import itertools
 import json
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import gymnasium as gym
@@ -18,29 +20,33 @@ from stable_baselines3.common.logger import Logger
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import teacher_sac as ours
-
-EVALUATIONS = 5
-TRIALS = 100
-STEPS_BETWEEN_CLOCK_CHECKS = 200
+from evaluate import SCORE_TRIALS, make_gym_env
 
 
 def make_env(args: ours.Args) -> gym.Env:
     """The three cameras as nine channels, which is how its CNN policy takes them."""
-
-    def stack_channels(obs: ours.Observation) -> np.ndarray:
-        return np.concatenate(obs["images"].transpose(0, 3, 1, 2))
-
-    space = gym.spaces.Box(0, 255, (3 * args.cams, ours.IMAGE_SIZE, ours.IMAGE_SIZE), np.uint8)
-    env: gym.Env = gym.wrappers.TransformObservation(ours.TeacherEnv(args), stack_channels, space)
+    env = make_gym_env(max_steps=args.episode_steps, max_lifted_steps=args.lifted_steps)
     scale = (1 - args.gamma) / ours.LIFT_REWARD
     return gym.wrappers.TransformReward(env, lambda reward: scale * float(reward))
 
 
-def success_rate(model: SAC, env: gym.Env, target: float) -> float:
+def evaluation_steps(total_timesteps: int, evals: int) -> Iterator[tuple[int, int]]:
+    """Our teacher's, each with its first trial. Past its end, they keep its last interval."""
+    steps = ours.evaluation_steps(total_timesteps, evals)
+    for index, step in enumerate(steps):
+        yield step, SCORE_TRIALS * (evals - index)
+    interval = steps[-1] - steps[-2]
+    for step in itertools.count(steps[-1] + interval, interval):
+        yield step, 0
+
+
+def success_rate(model: SAC, env: gym.Env, first_trial: int, target: float) -> float:
     """Over our own tuning trials, or those played until the target is out of reach."""
     lifts: list[bool] = []
-    while len(lifts) < TRIALS and (TRIALS - lifts.count(False)) / TRIALS >= target:
-        trial = ours.Trial(ours.TUNING_SEED, len(lifts), "fixed")
+    while (
+        len(lifts) < SCORE_TRIALS and (SCORE_TRIALS - lifts.count(False)) / SCORE_TRIALS >= target
+    ):
+        trial = ours.Trial(ours.TUNING_SEED, first_trial + len(lifts), "fixed")
         obs, _ = env.reset(seed=trial.env_seed)
         over = False
         while not over:
@@ -50,7 +56,14 @@ def success_rate(model: SAC, env: gym.Env, target: float) -> float:
     return float(np.mean(lifts))
 
 
-def main(run_dir: Path, seed: int = 1, seconds: float = 600, target: float = 0.9) -> None:
+def main(
+    run_dir: Path,
+    seed: int = 1,
+    seconds: float = 600,
+    target: float = 0.9,
+    total_timesteps: int = ours.Args.total_timesteps,
+    evals: int = 12,
+) -> None:
     """Train Stable-Baselines3's SAC on the cube.
 
     Args:
@@ -58,10 +71,13 @@ def main(run_dir: Path, seed: int = 1, seconds: float = 600, target: float = 0.9
         seed: for the demonstrations and the training
         seconds: how long to train, apart from evaluations
         target: an evaluation ends once this success rate is out of reach
+        total_timesteps: of the run of teacher_sac.py whose evaluations these follow
+        evals: of that run
     """
     launched = time.monotonic()
     ours.require(seconds > 0, "--seconds must be above 0")
     ours.require(0 < target <= 1, "--target must be above 0 and at most 1")
+    ours.require(1 <= evals <= total_timesteps, "--evals must be from 1 to --total-timesteps")
     run_dir = ours.user_path(run_dir)
     holds_a_run = any((run_dir / name).exists() for name in ours.RUN_FILES)
     ours.require(not holds_a_run, f"{run_dir} holds a run; name another folder")
@@ -91,8 +107,8 @@ def main(run_dir: Path, seed: int = 1, seconds: float = 600, target: float = 0.9
             next_obs, reward, _, over, _ = env.step(action)
             info = {"TimeLimit.truncated": over}
             model.replay_buffer.add(
-                obs[None],
-                next_obs[None],
+                obs.transpose(2, 0, 1)[None],  # it stores channels first
+                next_obs.transpose(2, 0, 1)[None],
                 action[None],
                 np.array([reward]),
                 np.array([over]),
@@ -103,15 +119,21 @@ def main(run_dir: Path, seed: int = 1, seconds: float = 600, target: float = 0.9
 
     eval_env = make_env(ours.Args(episode_steps=ours.EPISODE_STEPS, lifted_steps=1))
     eval_seconds = 0.0
-    for evaluation in range(1, EVALUATIONS + 1):
-        while time.monotonic() - launched - eval_seconds < seconds * evaluation / EVALUATIONS:
-            model.learn(STEPS_BETWEEN_CLOCK_CHECKS, reset_num_timesteps=False)
+    rate = 0.0
+    for step, first_trial in evaluation_steps(total_timesteps, evals):
+        out_of_time = time.monotonic() - launched - eval_seconds > seconds
+        if out_of_time and rate < target:  # one that has just got there may confirm it
+            return
+        if step > model.num_timesteps:
+            model.learn(step - model.num_timesteps, reset_num_timesteps=False)
         started = time.monotonic()
-        rate = success_rate(model, eval_env, target)
+        rate = success_rate(model, eval_env, first_trial, target)
         eval_seconds += time.monotonic() - started
         row = {"step": model.num_timesteps, "eval/success_rate": rate, "eval/seconds": eval_seconds}
         with (run_dir / "metrics.jsonl").open("a") as log:
             print(json.dumps(row), file=log)
+        if out_of_time:
+            return
 
 
 if __name__ == "__main__":

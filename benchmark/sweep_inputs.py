@@ -16,12 +16,19 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from measure import ROOT, digest
 from sweep_flags import Point, Types, flag_types, spell
 
-from evaluate import InputError, import_script, require, user_path
+from evaluate import InputError, import_script, object_file, object_folder, require, user_path
 
 TRAINERS = {"teacher": "teacher_sac.py", "student": "distill_student.py"}
 NAMES_USED = {  # what a copy of each trainer must still define
     "teacher": ("Args", "parse_flags", "gigabytes_needed", "recording_bytes", "parse_takes"),
-    "student": ("Args", "parse_flags", "gigabytes_needed", "named_teacher", "load_teacher"),
+    "student": (
+        "Args",
+        "parse_flags",
+        "gigabytes_needed",
+        "named_teacher",
+        "load_teacher",
+        "camera_range",
+    ),
 }
 BUFFER_SOURCES = sorted(file for file in ROOT.glob("csrc/*") if file.suffix in (".cpp", ".h"))
 READ_ONLY = 0o444
@@ -42,7 +49,9 @@ class Input:
         return out.absolute() / "inputs" / f"{self.digest}{self.suffix}"
 
     def copy_into(self, out: Path) -> None:
-        path = self.path_in(out)
+        self.write(self.path_in(out))
+
+    def write(self, path: Path) -> None:
         if path.exists():
             unchanged = path.read_bytes() == self.content
             require(unchanged, f"{path} has been changed, but runs depend on it; move it away")
@@ -55,6 +64,32 @@ class Input:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class ObjectCopy:
+    """An object's folder as it was when the runs were planned."""
+
+    name: str
+    files: dict[Path, Input]
+
+    @staticmethod
+    def of(name: str) -> "ObjectCopy":
+        folder = object_folder(name)
+        paths = [folder / "object.json", *sorted(folder.rglob("*.obj"))]
+        files = {path.relative_to(folder): Input(object_file(path), path.suffix) for path in paths}
+        return ObjectCopy(name, files)
+
+    @property
+    def digest(self) -> str:
+        return digest(" ".join(file.digest for file in self.files.values()).encode())
+
+    def home_in(self, out: Path) -> Path:
+        return out.absolute() / "inputs" / f"objects-{self.digest}"
+
+    def copy_into(self, out: Path) -> None:
+        for path, file in self.files.items():
+            file.write(self.home_in(out) / self.name / path)
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,18 +14,17 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from measure import digest
 from sweep_flags import Grid, Point, is_known, points, spell
-from sweep_inputs import Input, Script, buffer_digest, read_script
+from sweep_inputs import TRAINERS, Input, ObjectCopy, Script, buffer_digest, read_script
 
 from distill_student import DEFAULT_TEACHER_CAMS
-from evaluate import InputError, require, user_path
+from evaluate import OBJECTS_VARIABLE, RANDOM_RANGE, InputError, require, user_path
 
-STEPS_PER_SECOND = {"teacher": 130, "student": 88}  # on 2 cores, with default flags
 ENVS_PER_CORE = 4
 TWO_CORES = {"threads": "1", "num-envs": "4"}  # left to itself, a trainer takes the whole machine
 TEACHERS = "teachers."  # the prefix of the flags that go to the students' teachers
 LOGGING_FLAGS = ("tensorboard", "track")  # they change nothing that a run learns
 
-Curve = list[tuple[float, float]]  # (step, success rate) at each evaluation
+Curve = list[tuple[float, float]]  # (step, value) at each row of a log that has the value
 
 
 @dataclass
@@ -36,6 +35,7 @@ class Job:
     point: Point
     args: Any  # the script's own Args, defaults included
     inputs: dict[str, Input]  # by the flag that names each
+    object: ObjectCopy
     out: Path
     teacher: "Job | None" = None  # it must finish first
     label: str = ""  # what sets it apart from the other runs, seeds aside
@@ -48,7 +48,7 @@ class Job:
         identity |= dict.fromkeys(["seed", "teacher-cams", *LOGGING_FLAGS])
         if self.teacher:
             identity["teacher"] = self.teacher.recipe
-        code = [self.script.source.digest, buffer_digest()]
+        code = [self.script.source.digest, buffer_digest(), self.object.digest]
         self.recipe: str = digest(
             json.dumps([code, identity], sort_keys=True, default=str).encode()
         )
@@ -81,15 +81,15 @@ class Job:
             return self.script.module.gigabytes_needed(self.args)
 
     @property
-    def seconds_left(self) -> float:
-        if self.finished:
-            return 0
-        steps_done = max((row["step"] for row in read_metrics(self.folder)), default=0)
-        return max(self.args.total_timesteps - steps_done, 0) / STEPS_PER_SECOND[self.role]
+    def trained_view(self) -> str:
+        """The key in `scores` of the cameras that the run trains on."""
+        if self.role == "teacher":
+            return "random" if self.args.random_view else "fixed"
+        own_range = vars(self.script.module.camera_range(self.args)) != vars(RANDOM_RANGE)
+        return "trained" if own_range else "random"
 
-    def curve(self) -> Curve:
-        rows = [row for row in read_metrics(self.folder) if "eval/success_rate" in row]
-        return [(row["step"], row["eval/success_rate"]) for row in rows]
+    def curve(self, tag: str = "eval/success_rate") -> Curve:
+        return [(row["step"], row[tag]) for row in read_metrics(self.folder) if tag in row]
 
     def scores(self) -> dict[str, Any]:
         file = self.folder / "result.json"
@@ -102,6 +102,7 @@ class Job:
         """Make the folder and the copies that `command` names."""
         for file in (self.script.source, *self.inputs.values()):
             file.copy_into(self.out)
+        self.object.copy_into(self.out)
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def command(self) -> list[str]:
@@ -118,6 +119,7 @@ class Job:
         resume = shlex.join([*script, "--resume", *spell(logging, self.script.types)])
         steps = [
             f"exec >>{shlex.quote(str(self.log.absolute()))} 2>&1",
+            f"export {OBJECTS_VARIABLE}={shlex.quote(str(self.object.home_in(self.out)))}",
             f"[ -f {shlex.quote(str(folder / 'args.json'))} ] && exec {resume}",
             f"exec {start}",
         ]
@@ -149,6 +151,7 @@ class Planner:
         self.defaults = defaults
         self.scripts: dict[tuple[str, str | None], Script] = {}
         self.files: dict[str, Input] = {}
+        self.objects: dict[str, ObjectCopy] = {}
         self.checked: set[tuple] = set()
 
     def script(self, role: str, name: str | None = None) -> Script:
@@ -197,9 +200,13 @@ class Planner:
                 inputs["demos"] = self.recording(script, args)
             if role == "student" and not teacher:
                 inputs["teacher"] = self.teacher_file(script, args)
-            if role == "student" and args.init:
-                inputs["init"] = self.earlier_student(script, args)
-        return Job(script, self.defaults | point, args, inputs, self.out, teacher)
+            if args.init:
+                inputs["init"] = self.earlier_policy(script, args)
+        if args.task not in self.objects:
+            self.objects[args.task] = ObjectCopy.of(args.task)
+        return Job(
+            script, self.defaults | point, args, inputs, self.objects[args.task], self.out, teacher
+        )
 
     def recording(self, script: Script, args: Any) -> Input:
         if args.demos not in self.files:
@@ -215,12 +222,15 @@ class Planner:
             script.module.load_teacher(args, checkpoint)
         return file
 
-    def earlier_student(self, script: Script, args: Any) -> Input:
+    def earlier_policy(self, script: Script, args: Any) -> Input:
         file, checkpoint = self.as_first_read(script.module.read_checkpoint(args.init))
         if self.is_new(script, file, args.task):
-            spec = checkpoint.load(script.module.Student).spec
-            fits = (spec.role, spec.task) == ("student", args.task)
-            require(fits, f"--init needs a student of the {args.task}, and {checkpoint} is not one")
+            spec = checkpoint.load(getattr(script.module, "Student", script.module.Policy)).spec
+            fits = (spec.role, spec.task) == (script.role, args.task)
+            require(
+                fits,
+                f"--init needs a {script.role} of the {args.task}, and {checkpoint} is not one",
+            )
         return file
 
     def as_first_read(self, checkpoint: Any) -> tuple[Input, Any]:
@@ -289,7 +299,7 @@ def make_teacher(planner: Planner, point: Point, student: Any) -> Job:
 
 def labelled_once(jobs: list[Job]) -> list[Job]:
     """Drop the jobs that repeat another, and give each recipe a label of its own."""
-    varied = {role: varied_flags(jobs, role) for role in STEPS_PER_SECOND}
+    varied = {role: varied_flags(jobs, role) for role in TRAINERS}
     budgets = {role: {j.args.total_timesteps for j in jobs if j.role == role} for role in varied}
     labels: dict[str, str] = {}
     unique: dict[Path, Job] = {}
@@ -307,6 +317,14 @@ def labelled_once(jobs: list[Job]) -> list[Job]:
         job.label = labels[job.recipe]
         unique[job.folder] = job
     return list(unique.values())
+
+
+def seeds_by_label(jobs: list[Job]) -> dict[str, list[Job]]:
+    """Teachers come first. Runs share a label only if they differ in nothing but the seed."""
+    groups: dict[str, list[Job]] = {}
+    for job in sorted(jobs, key=lambda job: job.role != "teacher"):
+        groups.setdefault(job.label, []).append(job)
+    return groups
 
 
 def varied_flags(jobs: list[Job], role: str) -> set[str]:

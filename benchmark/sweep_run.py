@@ -19,6 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from sweep_inputs import one_line
 from sweep_plan import Job
+from sweep_time import seconds_left
 
 from evaluate import (
     STOP_SIGNALS,
@@ -33,6 +34,7 @@ from evaluate import (
 from teacher_sac import Stopped, StopSignals
 
 POLL_SECONDS = 0.2
+PROGRESS_SECONDS = 30
 SLOW_NODE_FACTOR = 3  # a Slurm job asks for this multiple of its expected time,
 SPARE_MINUTES = 30  # and this much more
 
@@ -169,7 +171,7 @@ class Slurm:
             job_name=job.folder.name,
             cpus_per_task=job.cores,
             mem=f"{math.ceil(job.gigabytes)}G",
-            time=math.ceil(SLOW_NODE_FACTOR * job.seconds_left / 60) + SPARE_MINUTES,
+            time=math.ceil(SLOW_NODE_FACTOR * seconds_left(job) / 60) + SPARE_MINUTES,
             additional_parameters=self.options,
         )
         try:
@@ -221,7 +223,7 @@ def show_plan(jobs: list[Job], machine: Machine) -> None:
         state = "resume" if job.started else "new"
         if job.finished:
             state = "done"
-        cost = f"{job.seconds_left / 60:4.0f} min {job.gigabytes:5.1f} GB"
+        cost = f"{seconds_left(job) / 60:4.0f} min {job.gigabytes:5.1f} GB"
         labels = "; the same run as ".join([job.label, *job.duplicates])
         tell(f"{state:6} {cost}  {job.folder}  {labels}")
 
@@ -231,10 +233,30 @@ def show_plan(jobs: list[Job], machine: Machine) -> None:
     at_once = 1
     while at_once < len(left) and machine.fits(left[: at_once + 1]):
         at_once += 1
-    shared_out = sum(job.seconds_left for job in left) / at_once
-    chains = [job.seconds_left + (job.teacher.seconds_left if job.teacher else 0) for job in left]
+    shared_out = sum(seconds_left(job) for job in left) / at_once
+    chains = [seconds_left(job) + (seconds_left(job.teacher) if job.teacher else 0) for job in left]
     minutes = max(shared_out, *chains) / 60
     tell(f"{len(left)} of {len(jobs)} runs to do, {at_once} at a time: roughly {minutes:.0f} min")
+
+
+class SweepProgress:
+    """The time left is the work left, at the pace at which work has been done so far."""
+
+    def __init__(self, jobs: list[Job]) -> None:
+        self.runs = len(jobs)
+        self.work = sum(map(seconds_left, jobs))
+        self.started = self.shown = time.monotonic()
+
+    def show_if_due(self, unfinished: list[Job]) -> None:
+        now = time.monotonic()
+        if not unfinished or now - self.shown < PROGRESS_SECONDS:
+            return
+        self.shown = now
+        done = 1 - sum(map(seconds_left, unfinished)) / self.work
+        line = f"{done:.0%} done, {self.runs - len(unfinished)} of {self.runs} runs ended"
+        if done > 0:
+            line += f", about {math.ceil((now - self.started) * (1 / done - 1) / 60)} min left"
+        tell(f"{time.strftime('%H:%M:%S')} {line}")
 
 
 def run_all(jobs: list[Job], machine: Machine, on_finish: OnFinish = lambda _: None) -> None:
@@ -242,6 +264,7 @@ def run_all(jobs: list[Job], machine: Machine, on_finish: OnFinish = lambda _: N
     waiting = [job for job in jobs if not job.finished]
     finished = [job for job in jobs if job.finished]
     running: list[Job] = []
+    progress = SweepProgress(list(waiting))
     # A signal is held back while a run is being started, and while the runs save.
     with StopSignals() as stop:
         try:
@@ -254,6 +277,7 @@ def run_all(jobs: list[Job], machine: Machine, on_finish: OnFinish = lambda _: N
                     stop.raise_if_requested()
                     start_if_ready(job, waiting, running, machine)
                 with stop.allowed():
+                    progress.show_if_due(waiting + running)
                     time.sleep(POLL_SECONDS if running else 0)
         except Stopped:
             tell("stopping; repeat the command to carry on", sys.stderr)

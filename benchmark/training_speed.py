@@ -3,6 +3,7 @@
 python benchmark/training_speed.py teacher --peer
 """
 
+import math
 import statistics
 import subprocess
 import sys
@@ -21,10 +22,10 @@ from sweep_flags import read_line
 from sweep_plan import Job, Planner, read_metrics
 from sweep_run import POLL_SECONDS, run_command
 
-from evaluate import require, tell
+from evaluate import SCORE_TRIALS, require, tell
 from teacher_sac import StopSignals
 
-PATIENCE = 5  # the peer is stopped at this multiple of our time
+PATIENCE = 4  # the peer is stopped at this multiple of our time
 IN_A_ROW = 2  # evaluations that must reach the target
 
 
@@ -57,17 +58,25 @@ def time_to(target: float, command: list[str], folder: Path) -> dict[str, Any]:
     return {"seconds": None, "curve": curve}
 
 
-def time_peer(target: float, seed: int, seconds: float, folder: Path) -> dict[str, Any]:
+def time_peer(target: float, job: Job, seconds: float, folder: Path) -> dict[str, Any]:
+    """The peer has the job's seed, and is evaluated at the same steps, on the same trials."""
     folder.mkdir()
     command = [sys.executable, str(ROOT / "benchmark/sb3_teacher.py"), f"--run-dir={folder}"]
-    command += [f"--seed={seed}", f"--seconds={seconds}", f"--target={target}"]
+    command += [f"--seed={job.args.seed}", f"--seconds={seconds}", f"--target={target}"]
+    command += [f"--total-timesteps={job.args.total_timesteps}", f"--evals={job.args.evals}"]
     return time_to(target, command, folder)
+
+
+def median_seconds(runs: dict[int, dict[str, Any]]) -> float | None:
+    """A run that never got there counts as slower than any that did."""
+    median = statistics.median(run["seconds"] or math.inf for run in runs.values())
+    return median if math.isfinite(median) else None
 
 
 def plan_runs(trainer: str, flags: str, seeds: tuple[int, ...], out: Path) -> list[Job]:
     """As in a sweep, every seed gets the same script and inputs. Each takes the whole machine."""
     require(seeds and len(set(seeds)) == len(seeds), "--seeds takes one or more different seeds")
-    planner = Planner(out, defaults={})
+    planner = Planner(out, defaults={"eval-episodes": str(SCORE_TRIALS)})
     point = planner.point(trainer, read_line(flags))
     require("seed" not in point, "give seeds by --seeds, and not in --flags")
     jobs = [planner.job(trainer, point | {"seed": str(seed)}) for seed in seeds]
@@ -80,7 +89,7 @@ def main(
     /,
     target: float = 0.9,
     seeds: tuple[int, ...] = (1, 2, 3),
-    flags: str = "--evals 20",
+    flags: str = "--evals 12",
     peer: bool = False,
     json: Path | None = None,
 ) -> None:
@@ -90,16 +99,17 @@ def main(
         trainer: teacher_sac.py, from the fixed view, or distill_student.py, from random views
         target: the success rate to reach
         seeds: one run each; the result is their median
-        flags: for the trainer, as --flags="--task mug --evals 20"
-        peer: then run Stable-Baselines3's SAC on the cube, with the first seed
+        flags: for the trainer, as --flags="--task mug --evals 12"
+        peer: then run Stable-Baselines3's SAC on the cube, with the same seeds
         json: write the result to this file
     """
     require(0 < target <= 1, "--target must be above 0 and at most 1")
     with tempfile.TemporaryDirectory() as out:
         jobs = plan_runs(trainer, flags, seeds, Path(out))
         if peer:
-            comparable = trainer == "teacher" and jobs[0].args.task == "cube"
-            require(comparable, "--peer is for a teacher of the cube")
+            args = jobs[0].args
+            comparable = trainer == "teacher" and (args.task, args.cams) == ("cube", 3)
+            require(comparable, "--peer is for a 3-camera teacher of the cube")
             require(find_spec("stable_baselines3"), "--peer needs `pip install '.[peers]'`")
         json = prepare_result(json)
 
@@ -108,9 +118,8 @@ def main(
             job.prepare()
             runs[seed] = time_to(target, job.command(), job.folder)
             tell(f"seed {seed}: {runs[seed]['seconds']} s to {target:.0%}")
-        times = [run["seconds"] for run in runs.values()]
-        median = None if None in times else statistics.median(times)
-        tell(f"median: {median} s" if median else "not every seed got there")
+        median = median_seconds(runs)
+        tell(f"median: {median} s" if median else "half of the seeds or more never got there")
         result = {
             "trainer": trainer,
             "flags": flags,
@@ -122,9 +131,13 @@ def main(
 
         if peer and median:
             limit = PATIENCE * median
-            theirs = time_peer(target, seeds[0], limit, Path(out, "peer"))
-            tell(f"Stable-Baselines3: {theirs['seconds'] or f'not within {limit:.0f}'} s")
-            write_result(result | {"stable_baselines3": theirs}, json)
+            theirs = {}
+            for seed, job in zip(seeds, jobs, strict=True):
+                theirs[seed] = time_peer(target, job, limit, Path(out, f"peer-{seed}"))
+                seconds = theirs[seed]["seconds"] or f"not within {limit:.0f}"
+                tell(f"Stable-Baselines3, seed {seed}: {seconds} s")
+                summary = {"limit_seconds": limit, "median_seconds": median_seconds(theirs)}
+                write_result(result | {"stable_baselines3": summary | {"runs": theirs}}, json)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def lifts(policy, view, trials):
 
 
 def test_a_short_run_teaches_the_teacher_to_lift(tmp_path):
-    flags = "--cams 2 --width 16 --total-timesteps 1600 --train-frequency 4 --buffer-size 2000"
+    flags = "--cams 2 --width 16 --total-timesteps 1600 --train-frequency 4 --num-demos 50"
     machine = f"--num-envs 4 --threads 1 --evals 0 --no-cuda --run-dir {tmp_path}"
     policy = train_unscored(teacher_sac, teacher_sac.parse_flags(f"{flags} {machine}".split()))
     assert lifts(policy, "fixed", 20) >= 8  # an untrained one never does
@@ -30,9 +30,9 @@ def test_a_short_run_teaches_the_student_to_lift(tmp_path, monkeypatch):
     """Its camera stays near the front one, since the full range takes minutes to learn."""
     monkeypatch.setattr(distill_student, "next_spread", lambda *_, **__: 0.1)
     flags = (
-        "--total-timesteps 2400 --episode-steps 14 --train-frequency 2 --batch-size 24 --views 2"
+        "--total-timesteps 2400 --episode-steps 20 --train-frequency 2 --batch-size 24 --views 2"
     )
-    machine = f"--quick --teacher-cams 1 --num-envs 4 --threads 1 --evals 0 --no-cuda --run-dir {tmp_path}"
+    machine = f"--teacher-cams 1 --num-envs 4 --threads 1 --evals 0 --no-cuda --run-dir {tmp_path}"
     args = distill_student.parse_flags(f"{flags} {machine}".split())
     assert lifts(train_unscored(distill_student, args), "fixed", 20) >= 8
 
@@ -44,7 +44,8 @@ def test_demonstrations_fill_their_share_of_a_batch_and_their_imitation_fades(
     batches, takes = [], []
     spy_on(monkeypatch, teacher_sac.SAC, "update", lambda _, __, batch: batches.append(batch))
     spy_on(monkeypatch, teacher_sac, "store_takes", lambda stored, *_: takes.extend(stored))
-    train_tiny(teacher_sac, "--cams", 1, "--total-timesteps", 80, "--demo-share", share)
+    flags = "--cams 1 --total-timesteps 80 --train-frequency 8 --imitation-until 0.5"
+    train_tiny(teacher_sac, *flags.split(), "--demo-share", share)
 
     shown = {tuple(np.float32(action)) for take in takes for action in take["actions"]}
     from_takes = [[tuple(row) in shown for row in batch["action"].numpy()] for batch in batches]
@@ -54,25 +55,40 @@ def test_demonstrations_fill_their_share_of_a_batch_and_their_imitation_fades(
         assert batch["imitation"].tolist() == pytest.approx(fade * np.array(marks), abs=0.03)
 
 
-@pytest.mark.parametrize("trainer", [teacher_sac, distill_student])
-def test_the_learning_rate_holds_for_half_the_run_then_falls_to_zero(trainer, monkeypatch):
+@pytest.mark.parametrize(
+    ("trainer", "flags"), [(teacher_sac, []), (distill_student, ["--decay-from=0.5"])]
+)
+def test_the_learning_rate_holds_for_half_the_run_then_falls_to_zero(trainer, flags, monkeypatch):
     rates = []
     spy_on(monkeypatch, trainer.Muon, "step", lambda muon: rates.append(muon.learning_rate.item()))
-    train_tiny(trainer, "--total-timesteps", 80, "--train-frequency", 10, "--learning-rate", 0.01)
+    train_tiny(
+        trainer, "--total-timesteps", 80, "--train-frequency", 10, "--learning-rate", 0.01, *flags
+    )
     assert rates[-7:] == pytest.approx([0.01] * 4 + [0.0075, 0.005, 0.0025], abs=3e-4)
 
 
-def test_the_quick_students_rate_rises_quickly_and_then_falls_steadily(monkeypatch):
+def test_the_students_rate_rises_quickly_and_then_falls_steadily(monkeypatch):
     rates, muon = [], distill_student.Muon
     spy_on(monkeypatch, muon, "step", lambda muon: rates.append(muon.learning_rate.item()))
-    flags = "--quick --total-timesteps 100 --train-frequency 2 --learning-rate 0.01 --views 1"
+    flags = (
+        "--total-timesteps 100 --train-frequency 2 --learning-rate 0.01 --views 1 --decay-from 0.03"
+    )
     train_tiny(distill_student, *flags.split())
     assert rates[0] == pytest.approx(0.01 * 2 / 3)
     assert rates[1:] == pytest.approx([0.01 * left / 97 for left in range(96, 0, -2)], abs=2e-4)
 
 
-@pytest.mark.parametrize("share", [0, 0.3])
-def test_the_teacher_drives_at_first_and_then_for_its_share(share, monkeypatch):
+@pytest.mark.parametrize(
+    ("flags", "first_half", "second_half"),
+    [
+        ("--teacher-share 0", 0, 0),
+        ("--teacher-share 0.3 --no-handover", 0.3, 0.3),
+        ("--teacher-share 1", 0.72, 0.24),
+    ],
+)
+def test_the_teacher_drives_at_first_and_then_for_its_share(
+    flags, first_half, second_half, monkeypatch
+):
     sent, wanted = [], {"teacher": [], "student": []}
     forward = distill_student.Policy.forward
 
@@ -87,17 +103,32 @@ def test_the_teacher_drives_at_first_and_then_for_its_share(share, monkeypatch):
 
     monkeypatch.setattr(distill_student.Policy, "forward", noting_forward)
     spy_on(monkeypatch, gym.vector.AsyncVectorEnv, "step_async", note_sent)
-    flags = "--total-timesteps 420 --teacher-steps 20 --views 1 --train-frequency 50"
-    train_tiny(distill_student, *flags.split(), "--teacher-cams", 1, "--teacher-share", share)
+    flags += " --total-timesteps 420 --teacher-steps 20 --views 1 --train-frequency 50"
+    train_tiny(distill_student, *flags.split(), "--teacher-cams", 1)
 
     by_teacher, by_student = np.moveaxis(sent, 1, 0)  # each (rounds, envs)
     assert (by_teacher != by_student).all() and by_teacher[:10].all()
-    assert by_teacher[10:].mean() == pytest.approx(share, abs=share / 4)
+    for half, share in zip(
+        np.array_split(by_teacher[10:], 2), (first_half, second_half), strict=True
+    ):
+        assert half.mean() == pytest.approx(share, abs=share / 3)
+
+
+@pytest.mark.parametrize(("handover", "lengths"), [(True, [24, 42, 60]), (False, [60, 60, 60])])
+def test_episodes_grow_to_their_full_length(handover, lengths):
+    args = distill_student.Args(handover=handover)
+    teacher = load_policy("teacher-cube-1cam").spec
+    with distill_student.StudentEnv(args, teacher, distill_student.Progress(100)) as env:
+        for fraction, length in zip((0, 0.5, 1), lengths, strict=True):
+            env.enter_stage(1, fraction)
+            assert env.max_steps == length
 
 
 @pytest.mark.parametrize(("flag", "first"), [("--early-updates", 6), ("--no-early-updates", 26)])
 def test_updates_wait_for_the_end_of_line_9_only_in_the_papers_order(flag, first, tmp_path):
-    train_tiny(distill_student, "--teacher-steps", 20, flag, "--run-dir", tmp_path)
+    train_tiny(
+        distill_student, "--teacher-steps", 20, "--train-frequency", 5, flag, "--run-dir", tmp_path
+    )
     assert next(row["step"] for row in rows(tmp_path) if "losses/loss" in row) == first + 2
 
 
@@ -114,7 +145,7 @@ def test_the_curriculum_reaches_the_envs(curriculum, stages, tmp_path, monkeypat
             print(env.spread, camera.azimuth, file=file)
 
     spy_on(monkeypatch, distill_student.StudentEnv, "student_frame", note)
-    flags = "--total-timesteps 180 --episode-steps 3 --image-size 32 --teacher-cams 1"
+    flags = "--total-timesteps 180 --episode-steps 3 --no-handover --image-size 32 --teacher-cams 1"
     train_tiny(distill_student, *flags.split(), "--curriculum", curriculum)
 
     spreads, azimuths = np.loadtxt(log).T
@@ -135,7 +166,7 @@ def test_stored_views_carry_the_teachers_labels_for_their_own_state(monkeypatch)
 
     monkeypatch.setattr(distill_student, "next_spread", lambda *_, **__: 0.0)
     monkeypatch.setattr(distill_student, "ReplayBuffer", Recording)
-    flags = "--teacher-cams 1 --teacher-steps 40 --episode-steps 16 --views 3"
+    flags = "--teacher-cams 1 --teacher-steps 40 --episode-steps 16 --no-handover --views 3"
     train_tiny(distill_student, *flags.split())
 
     added = {name: np.concatenate([row[name] for row in stored]) for name in stored[0]}

@@ -39,14 +39,15 @@ def test_a_command_parses(words):
         } <= set(extras)
     elif words[0] != "python":
         assert (
-            words[0] in {"pytest", "cp", "conda", "sudo", "launch_robot.py", "launch_gripper.py"}
+            words[0]
+            in {"pytest", "jupyter", "cp", "conda", "sudo", "launch_robot.py", "launch_gripper.py"}
             or (ROOT / words[0]).is_file()
         )
     elif words[1:3] != ["-m", "venv"]:
         if words[1] == "-m":
             words = ["python", words[2].removeprefix("viewdistill.") + ".py", *words[3:]]
         # The reader makes this copy and adds this object first.
-        stand_ins = {"mine.py": "distill_student.py", "can": "mug"}
+        stand_ins = {"mine.py": "distill_student.py", "duck": "mug"}
         words = [stand_ins.get(word, word) for word in words]
         assert (ROOT / words[1]).is_file()
         module = importlib.import_module(Path(words[1]).stem)

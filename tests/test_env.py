@@ -11,7 +11,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 from PIL import Image
 
-from evaluate import REST_HEIGHT, START_JOINTS, Camera, LiftEnv, inverse_kinematics
+from evaluate import START_JOINTS, Camera, LiftEnv, inverse_kinematics
 from teacher_sac import record_take, scripted_action
 
 both_objects = pytest.mark.parametrize("task", ["cube", "mug"])
@@ -137,7 +137,7 @@ def test_an_object_in_flight_is_not_lifted():
     env.reset(seed=0)
     env.sim.resetBaseVelocity(env.object, (0, -1, 2.5))
     assert env.step(np.zeros(5))[1] == 0
-    assert env.object_pose()[2] > REST_HEIGHT["cube"] + 0.1
+    assert env.object_pose()[2] > 0.025 + 0.1
 
 
 def test_frames_are_the_same_from_a_pybullet_without_numpy(monkeypatch):

@@ -87,7 +87,7 @@ def test_view_maps_show_the_student_working_where_a_one_camera_teacher_does_not(
     [
         ("--episodes 0", "--episodes"),
         ("--camera 0 nan 1", "--camera"),
-        ("--checkpoint student-cube student-mug", "one --checkpoint"),
+        ("--checkpoint student-cube student-mug", "cannot share trials"),
         ("--checkpoint student-cub", "student-cube"),
         ("--json .", "folder"),
         ("--view fixed --camera 0 30 1", "--view has no effect"),

@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import pytest
-import sync_blocks
 import torch
 from fakes.commands import ROOT, SMALLEST, checkpoint, refusal, rows, succeed
 
@@ -42,7 +41,7 @@ def test_a_changed_copy_trains_against_the_shipped_teacher_and_is_scored(mine, t
     subprocess.run([sys.executable, mine, *flags], cwd=tmp_path, check=True)
     assert rows(run)[-1]["losses/feature_loss"] > 0
 
-    layers = len(evaluate.standard_layout(8).convolutions)
+    layers = len(evaluate.compact_layout(8).convolutions)
     assert "encoder.convolutions" in refusal("evaluate.py", "--checkpoint", run)
     assert not [name for name in checkpoint(run)["weights"] if "head" in name]
     policy = evaluate.load_policy(run, evaluate.import_network(mine))
@@ -72,19 +71,6 @@ def test_the_contrastive_loss_pairs_views_and_trains_its_own_weights(mine, tmp_p
     monkeypatch.chdir(tmp_path)
     script.train(script.parse_flags(SMALLEST["distill_student.py"]))
     assert not torch.equal(heads[0], heads[-1])
-
-
-def test_a_new_object_reaches_every_script_and_can_be_lifted(tmp_path):
-    for name in sync_blocks.SCRIPTS:
-        shutil.copy(ROOT / name, tmp_path)
-    apply_edits(tmp_path / "teacher_sac.py", "An object")
-    sync_blocks.main(tmp_path)
-
-    teacher = evaluate.import_script(tmp_path / "teacher_sac.py")
-    takes = teacher.scripted_takes(teacher.parse_flags(["--task", "can", "--num-demos", "10"]))
-    assert sum(map(teacher.lifts, takes)) >= 8
-    student = evaluate.import_script(tmp_path / "distill_student.py")
-    assert student.parse_flags(["--task", "can"]).task in student.REST_HEIGHT
 
 
 def test_a_copy_can_have_flags_that_are_paths_and_tuples(tmp_path):

@@ -47,7 +47,7 @@ TEACHER_CHANGES = {
     "episode_steps": "--episode-steps 18",
     "lifted_steps": "--lifted-steps 1",
     "n_step": "--n-step 2",
-    "demo_share": "--demo-share 0.5",
+    "demo_share": "--demo-share 0.25",
     "twin_q": "--twin-q min",
     "soft_target": "--soft-target",
     "target_encoder": "--target-encoder",
@@ -55,6 +55,8 @@ TEACHER_CHANGES = {
     "action_cost": "--action-cost 1",
     "random_actions": "--random-actions 0.9",
     "margin_weight": "--margin-weight 100",
+    "imitation_until": "--imitation-until 0.3",
+    "init": f"--init {ROOT / 'checkpoints/teacher-cube-1cam.pt'}",
     "wobble": "--wobble 0.3",
 }
 STUDENT_CHANGES = {
@@ -84,14 +86,17 @@ STUDENT_CHANGES = {
     "views": "--views 3",
     "carry_share": "--carry-share 0.5",
     "teacher_share": "--teacher-share 0.9",
-    "quick": "--quick",
-    "schedule": "--schedule triangle",
+    "azimuth_range": "--azimuth-range 90 100",
+    "elevation_range": "--elevation-range 60 70",
+    "distance_range": "--distance-range 0.5 0.6",
+    "decay_from": "--decay-from 0.5",
+    "handover": "--no-handover",
     "weight_decay": "--weight-decay 1",
-    "layout": "--layout compact",
+    "layout": "--layout standard",
     "hold_share": "--hold-share 0.99",
     "approach_share": "--approach-share 0.25",
-    "action_loss": "--action-loss smooth-l1",
-    "augmentation": "--augmentation 0.75",
+    "action_loss": "--action-loss mse",
+    "augmentation": "--augmentation 1 0.1",
     "early_updates": "--no-early-updates",
 }
 CHANGES = {teacher_sac: TEACHER_CHANGES, distill_student: STUDENT_CHANGES}
@@ -100,14 +105,25 @@ UNDER_PAPER = {  # where the second value above is the paper's own
     "soft_target": "--no-soft-target",
     "target_encoder": "--no-target-encoder",
     "early_updates": "--early-updates",
+    "handover": "--handover",
+    "layout": "--layout compact",
+    "action_loss": "--action-loss smooth-l1",
 }
 NEEDS = {  # what a tiny run needs before a flag has anything to act on
     (teacher_sac, "fusion"): "--cams 2",
     (teacher_sac, "buffer_size"): "--total-timesteps 130",
     (distill_student, "buffer_size"): "--total-timesteps 130",
+    (teacher_sac, "init"): "--width 32",
+    (distill_student, "handover"): "--teacher-steps 4 --teacher-share 0.8",
     (distill_student, "init"): "--width 4",
 }
-REFUSED_UNDER_PAPER = {"approach_share", "carry_share", "views_together", "hold_share"}
+REFUSED_UNDER_PAPER = {
+    "imitation_until",
+    "approach_share",
+    "carry_share",
+    "views_together",
+    "hold_share",
+}
 
 
 @functools.cache
@@ -180,7 +196,7 @@ def test_the_three_curricula_differ_on_a_short_run(paper):
         (distill_student, "--views 1 --carry-share 0.5", "--carry-share has no effect"),
         (distill_student, "--teacher-steps 60 --teacher-share 0.5", "--teacher-share has no"),
         (distill_student, "--teacher-steps 70", "--teacher-steps has no effect"),
-        (distill_student, "--teacher-share 1", "--teacher-steps has no effect"),
+        (distill_student, "--teacher-share 1 --no-handover", "--teacher-steps has no effect"),
         (distill_student, "--teacher-steps 0 --no-early-updates", "--early-updates has no"),
         (distill_student, "--paper --teacher-steps 58", "no update"),
         (distill_student, "--train-frequency 100", "no update"),
@@ -211,10 +227,9 @@ def test_paper_turns_off_every_departure(trainer):
     described = [index for index, line in enumerate(lines) if '"""departure' in line]
     assert {lines[index - 1].split(":")[0].strip() for index in described} == trainer.PAPER.keys()
     ours, papers = trainer.parse_flags([]), trainer.parse_flags(["--paper"])
-    quick = getattr(trainer, "QUICK", {})
     for name, value in trainer.PAPER.items():
         assert getattr(papers, name) == value
-        assert value != getattr(ours, name) or value != quick[name]
+        assert value != getattr(ours, name)
 
 
 @pytest.mark.parametrize("trainer", CHANGES)
@@ -238,11 +253,11 @@ def test_parsing_has_no_side_effects(trainer, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("trainer", "flags", "steps"),
     [
-        (teacher_sac, "", 15_000),
+        (teacher_sac, "", 8_000),
         (teacher_sac, "--cams 1", 60_000),
         (teacher_sac, "--task mug --total-timesteps 15000", 15_000),
-        (distill_student, "", 66_000),
-        (distill_student, "--quick", 48_000),
+        (distill_student, "", 30_000),
+        (distill_student, "--paper", 66_000),
     ],
 )
 def test_the_default_budget_follows_the_other_flags_unless_one_is_given(trainer, flags, steps):

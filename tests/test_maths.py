@@ -173,7 +173,7 @@ def test_the_actors_loss(twin_q, combine):
 
 
 def test_updates_move_the_actor_to_the_action_that_the_critics_prefer():
-    sac, optimizer, batch = make_sac(bc_weight=0, action_cost=0)
+    sac, optimizer, batch = make_sac(bc_weight=0, margin_weight=0, action_cost=0)
     best = torch.tensor([0.5, -0.5, 0.2, -0.2, 0.7])
     sac.critic_loss = lambda _, features: (0 * features[0, :2], torch.zeros(2))
     sac.critics.forward = lambda _, action: -(action - best).square().sum(1)[:, None].expand(-1, 2)
@@ -257,7 +257,7 @@ def test_a_student_that_gains_joint_angles_starts_with_its_old_actions():
     )
     student.start_from(earlier, later)
     np.testing.assert_allclose(later.act(images, np.ones((3, 7))), earlier.act(images), atol=1e-5)
-    with pytest.raises(ValueError, match="joint_state=True"):
+    with pytest.raises(ValueError, match="joint_state True"):
         student.start_from(later, earlier)
 
 
@@ -280,7 +280,7 @@ def test_an_update_moves_every_part():
 
 
 def test_without_the_critic_loss_only_the_actor_moves():
-    sac, optimizer, batch = make_sac()
+    sac, optimizer, batch = make_sac(margin_weight=0)
     before, critic_loss = copy.deepcopy(sac), sac.critic_loss
     sac.critic_loss = lambda *inputs: [0 * part for part in critic_loss(*inputs)]
     sac.update(optimizer, batch)

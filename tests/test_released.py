@@ -105,7 +105,8 @@ def test_a_student_finds_a_relative_teacher_from_another_folder(tmp_path):
 
 def test_a_student_keeps_the_recipe_that_it_began_with(tmp_path):
     args = distill_student.parse_flags(["--resume", "--run-dir", str(unpack("student", tmp_path))])
-    assert (args.layout, args.schedule, args.action_loss) == ("standard", "plateau", "mse")
+    assert (args.layout, args.decay_from, args.action_loss) == ("standard", 0.5, "mse")
+    assert (args.augmentation, args.handover, args.azimuth_range) == ((2, 0.1), False, (-60, 60))
     assert (args.weight_decay, args.approach_share, args.hold_share) == (0, 1, 0.15)
 
 

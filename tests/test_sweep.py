@@ -14,6 +14,7 @@ from dataclasses import replace
 import pytest
 import sweep
 import sweep_plan
+import sweep_plots
 import sweep_report
 import sweep_run
 from fakes.commands import ROOT
@@ -44,8 +45,8 @@ def command(line, out):
 def finish(job, success=1.0, curve=()):
     job.folder.mkdir(parents=True, exist_ok=True)
     result = {
-        "fixed": {"success_rate": 1.0, "mean_return": 8000},
-        "random": {"success_rate": success, "mean_return": 1000 * success},
+        "fixed": {"success_rate": 1.0, "mean_return": 8000, "episodes": 10},
+        "random": {"success_rate": success, "mean_return": 1000 * success, "episodes": 10},
     }
     (job.folder / "result.json").write_text(json.dumps(result))
     rows = [{"step": 1}, *({"step": step, "eval/success_rate": rate} for step, rate in curve)]
@@ -65,7 +66,7 @@ def wait_for(condition, process):
 
 
 def test_the_plan_runs_and_writes_nothing(tmp_path, capsys, monkeypatch):
-    monkeypatch.setitem(sweep_plan.STEPS_PER_SECOND, "teacher", 100)
+    monkeypatch.setattr(sweep_run, "seconds_left", lambda job: 0 if job.finished else 600)
     jobs = plan("teacher --seed 1 2 3 4 5 --total-timesteps 60000", tmp_path)
     finish(jobs[0])
     sweep.sweep(jobs, sweep.Args("teacher", tmp_path, plan=True, cores=4, memory_gb=100))
@@ -96,30 +97,40 @@ def test_runs_keep_within_the_cores_and_the_memory(cores, gigabytes, at_once, tm
     assert all(job.finished for job in jobs)
 
 
+def test_the_time_left_follows_the_pace_so_far(monkeypatch, capsys):
+    work = {"first": 100, "second": 300}
+    clock = [0]
+    monkeypatch.setattr(sweep_run, "seconds_left", work.get)
+    monkeypatch.setattr(sweep_run.time, "monotonic", lambda: clock[0])
+    progress = sweep_run.SweepProgress(list(work))
+    clock[0] = 240
+    progress.show_if_due(["second"])
+    assert "25% done, 1 of 2 runs ended, about 12 min left" in capsys.readouterr().out
+
+
 # ---- The report ----------------------------------------------------------------------------------
 
 
 def test_the_report_averages_the_finished_seeds(tmp_path):
-    jobs = plan("teacher --cams 1 2 --seed 1 2 3", tmp_path)
+    jobs = plan("teacher --cams 1 2 --seed 1 2 3 --total-timesteps 200", tmp_path)
     finish(jobs[0], 0.5, [(100, 0.0), (200, 0.4)])
     finish(jobs[1], 0.7, [(100, 0.2), (200, 0.8)])
-    _, _, first, second = cells(sweep_report.table(jobs))
+    _, _, first, second = cells(sweep_report.scores_table(jobs))
     assert first[:2] == ["teacher, cams 1", "2 of 3"]
-    assert first[2:] == ["100.0 ± 0.0", "8000 ± 0", "60.0 ± 14.1", "600 ± 141"]
-    assert second == ["teacher, cams 2", "0 of 3", "-", "-", "-", "-"]
+    assert first[2:6] == ["100.0 ± 0.0", "8000 ± 0", "60.0 ± 14.1", "600 ± 141"]
+    assert second == ["teacher, cams 2", "0 of 3", *"-" * 8]
 
-    (axes,) = sweep_report.plot(jobs).axes
-    (line,) = axes.lines
-    (band,) = axes.collections
-    assert line.get_xydata().ravel() == pytest.approx([100, 10, 200, 60])
-    assert set(band.get_paths()[0].vertices[:, 1].round()) == {0, 20, 40, 80}
+    (axes,) = sweep_plots.plot_curves(jobs).axes
+    *seeds, mean = axes.lines
+    assert mean.get_xydata().ravel() == pytest.approx([100, 10, 200, 60])
+    assert [seed.get_ydata().tolist() for seed in seeds] == [[0, 40], [20, 80]]
 
 
 def test_swept_text_stays_text(tmp_path):
     labels = ["a|b.jsonl", "c$_$.jsonl", "_first.jsonl"]
     (job,) = plan("teacher", tmp_path)
     finish(job)
-    table = sweep_report.table([replace(job, label=label) for label in labels])
+    table = sweep_report.scores_table([replace(job, label=label) for label in labels])
     assert [row[0] for row in cells(table)[2:]] == [
         r"a\|b.jsonl",
         r"c\$\_\$.jsonl",
@@ -127,7 +138,7 @@ def test_swept_text_stays_text(tmp_path):
     ]
 
     figure = Figure()
-    sweep_report.draw_curves(figure.add_subplot(), "", {label: [[(1, 0.5)]] for label in labels})
+    sweep_plots.draw_curves(figure.add_subplot(), "", {label: [[(1, 0.5)]] for label in labels})
     figure.savefig(tmp_path / "curves.png")
     assert [text.get_text() for text in figure.axes[0].get_legend().get_texts()] == labels
 

@@ -113,7 +113,9 @@ def test_a_run_belongs_to_a_files_content_and_not_to_its_path(line, tmp_path):
     assert folder(f"{line} input.py") != job.folder
     job.prepare()
     command = job.command()[-1]
-    (copy,) = [file for file in Path("runs/sweep/inputs").iterdir() if file.read_bytes() == planned]
+    (copy,) = [
+        file for file in Path("runs/sweep/inputs").glob("*.*") if file.read_bytes() == planned
+    ]
     assert str(copy.absolute()) in command and "input.py" not in command
 
     copy.chmod(0o644)
@@ -212,7 +214,7 @@ def assert_refused(line, message):
         ("student --feat-loss none --feat-weight 1 2", "has no effect.*feat-weight 2"),
         ("student --teacher nowhere", "no checkpoint at nowhere"),
         ("student --teacher student-cube", "not a teacher"),
-        ("student --init student-mug", "needs a student of the cube"),
+        ("student --task cube --init student-mug", "needs a student of the cube"),
         ("student --teachers.gamma 0.5", "needs --train-teachers"),
         ("student --train-teachers --teachers.seed 2", "follow their students"),
         ("student --train-teachers --teacher x", "exclude each other"),
@@ -264,5 +266,5 @@ def test_flags_in_one_string_are_read_as_a_shell_would():
 
 def test_a_label_says_when_default_budgets_differ(tmp_path):
     jobs = sweep_plan.plan("teacher", {"cams": ["1", "3"]}, tmp_path)
-    labels = ["teacher, cams 1, 60000 steps", "teacher, cams 3, 15000 steps"]
+    labels = ["teacher, cams 1, 60000 steps", "teacher, cams 3, 8000 steps"]
     assert [job.label for job in jobs] == labels

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from fakes.commands import ROOT, SMALLEST, checkpoint, refusal, rows, run, same_weights, succeed
+from fakes.training import spy_on, train_tiny
 from PIL import Image
 
 import distill_student
@@ -65,7 +66,7 @@ def test_a_default_run_fills_its_folder_and_a_copy_of_the_script_repeats_it(scri
         (TEACHER, "--cams 1 --wobble 0.3 --margin-weight 1", {"cams": 1}),
         (
             STUDENT,
-            "--quick --task mug --teacher-cams 2 --feat-loss sim --curriculum none",
+            "--task mug --teacher-cams 2 --feat-loss sim --curriculum none",
             {"task": "mug", "cams": 1},
         ),
         (
@@ -104,8 +105,8 @@ def test_a_student_without_joints_learns_from_a_teacher_with_them_as_in_the_pape
 
 
 def test_init_starts_from_an_earlier_student_and_takes_its_shape(tmp_path):
-    assert "width=64" in refusal(STUDENT, "--init", "student-cube", cwd=tmp_path)
-    args = distill_student.parse_flags(["--quick", "--init", "student-cube-robust"])
+    assert "width 64" in refusal(STUDENT, "--init", "student-cube", cwd=tmp_path)
+    args = distill_student.parse_flags(["--init", "student-cube-robust"])
     assert (args.layout, args.width) == ("standard", 96)
     succeed(
         STUDENT,
@@ -125,6 +126,22 @@ def test_init_starts_from_an_earlier_student_and_takes_its_shape(tmp_path):
             load_policy("student-cube").parameters(),
         )
     )
+
+
+def test_a_teacher_from_init_stays_as_it_is_until_its_new_critics_have_caught_up(monkeypatch):
+    earlier = load_policy("teacher-mug-1cam").actor[0].weight
+    unchanged = []
+    spy_on(
+        monkeypatch,
+        teacher_sac.SAC,
+        "update",
+        lambda sac, *_: unchanged.append(torch.equal(sac.policy.actor[0].weight, earlier)),
+    )
+    policy = train_tiny(teacher_sac, "--init", "teacher-mug-1cam", "--width", 32)
+    assert (policy.spec.task, policy.spec.cams) == ("mug", 1)
+    assert unchanged[:4] == [True] * 4 and not unchanged[-1]
+    with pytest.raises(teacher_sac.InputError, match="--init has role student"):
+        train_tiny(teacher_sac, "--init", "student-cube", "--width", 64)
 
 
 @pytest.mark.parametrize(
@@ -210,7 +227,11 @@ def test_a_teachers_own_lifts_train_the_next_teacher(tmp_path):
 
 
 def student_env(kind, **flags):
-    return kind(distill_student.Args(**flags), load_policy("teacher-cube-3cam").spec, spread=1.0)
+    return kind(
+        distill_student.Args(**flags),
+        load_policy("teacher-cube-3cam").spec,
+        distill_student.Progress(1, spread=1.0),
+    )
 
 
 def test_the_student_acts_from_one_camera_an_episode():

@@ -15,7 +15,7 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -41,8 +41,8 @@ from teacher_sac import (
 class Args:
     out: Path
     """the recording; one that exists is continued"""
-    task: Literal["cube", "mug"] = "cube"
-    """the object to lift"""
+    task: str = "cube"
+    """the object to lift: cube, mug, or one of your own in objects/"""
     takes: int = 50
     """stop when the recording holds this many"""
     spacemouse: bool = False
@@ -315,6 +315,7 @@ def record(args: Args, window: Window) -> None:
 def main(args: Args) -> None:
     teacher_sac.check_limits(args, LIMITS)
     require(0 < args.speed <= 1, "--speed must be above 0 and at most 1")
+    teacher_sac.read_object(args.task)
     check_out(args.out)
     with contextlib.closing(SpaceMouse()) if args.spacemouse else contextlib.nullcontext() as mouse:
         window = Window(mouse)

@@ -18,7 +18,10 @@ def save_policy(
     action: Sequence[float] | None = None,
 ) -> Path:
     """With `action`, the policy gives that action whatever it sees."""
-    spec = PolicySpec(role, task, cams=1, width=16, joint_state=joint_state)
+    camera_range = teacher_sac.RANDOM_RANGE if role == "student" else None
+    spec = PolicySpec(
+        role, task, cams=1, width=16, joint_state=joint_state, camera_range=camera_range
+    )
     grey = torch.full((1, spec.image_size, spec.image_size, 3), 128, dtype=torch.uint8)
     with torch.random.fork_rng([]), torch.no_grad():
         torch.manual_seed(0)
