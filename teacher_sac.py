@@ -1253,6 +1253,18 @@ TABLE_I: dict[tuple, dict] = {  # the paper's success rates, from the fixed view
     (1, "concat", "random"): {"cube": (None, 0.0), "mug": (None, 0.0)},
 }
 LONG_RUN_STEPS = 60_000
+WITHOUT_HAND_CAMERA: dict[str, Any] = {"train_frequency": 4, "batch_size": 64}
+STEPS_FOR_ONE_CAMERA = 20_000  # on top of the object's own
+BY_OBJECT: dict[str, dict[str, Any]] = {
+    "cube": {},
+    "mug": {  # little imitation, so that it can leave the demonstrated handle for an easier grasp
+        "total_timesteps": 54_000,
+        "demo_share": 0.25,
+        "margin_weight": 0.0,
+        "imitation_until": 0.3,
+    },
+}
+OTHER_OBJECTS: dict[str, Any] = {"total_timesteps": 16_000}
 FROM_INIT: dict[str, Any] = {  # gentler steps, and no pull towards the demonstrator's grasp
     "learning_rate": 5e-4,
     "bc_weight": 0.0,
@@ -1269,21 +1281,26 @@ VERSION_1_FLAGS = {  # what those runs did without a flag
 
 def default_flags(args: Args) -> Args:
     """The defaults that depend on other flags."""
-    defaults = Args(**PAPER) if args.paper else Args()
-    if args.demos:
-        defaults.num_demos = None
+    changes: dict[str, Any] = {}
     if args.init:
         spec, _ = read_checkpoint(args.init).unpack()
-        shape = {
-            name: getattr(spec, name) for name in ("task", "cams", "fusion", "width", "joint_state")
-        }
-        shape["random_view"] = spec.camera_range is not None
-        args = replace(args, task=spec.task, cams=spec.cams)  # type: ignore[arg-type]
-    if args.task != "cube" or args.cams < 3 or args.random_view or args.paper:
-        defaults.total_timesteps = LONG_RUN_STEPS
+        for name in ("task", "cams", "fusion", "width", "joint_state"):
+            changes[name] = getattr(spec, name)
+        changes["random_view"] = spec.camera_range is not None
+        args = replace(args, **changes)
+    changes |= BY_OBJECT.get(args.task, OTHER_OBJECTS)
+    if args.cams == 1:
+        steps = changes.get("total_timesteps", Args.total_timesteps)
+        changes |= WITHOUT_HAND_CAMERA | {"total_timesteps": steps + STEPS_FOR_ONE_CAMERA}
+    if args.random_view or args.paper:
+        changes["total_timesteps"] = LONG_RUN_STEPS
     if args.init:
-        defaults = replace(defaults, **shape, **FROM_INIT)
-    return defaults
+        changes |= FROM_INIT
+    if args.paper:
+        changes |= PAPER
+    if args.demos:
+        changes["num_demos"] = None
+    return Args(**changes)
 
 
 def check_flags(args: Args) -> None:

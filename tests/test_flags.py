@@ -254,7 +254,7 @@ def test_parsing_has_no_side_effects(trainer, tmp_path, monkeypatch):
     ("trainer", "flags", "steps"),
     [
         (teacher_sac, "", 8_000),
-        (teacher_sac, "--cams 1", 60_000),
+        (teacher_sac, "--cams 1", 28_000),
         (teacher_sac, "--task mug --total-timesteps 15000", 15_000),
         (distill_student, "", 30_000),
         (distill_student, "--paper", 66_000),

@@ -266,5 +266,5 @@ def test_flags_in_one_string_are_read_as_a_shell_would():
 
 def test_a_label_says_when_default_budgets_differ(tmp_path):
     jobs = sweep_plan.plan("teacher", {"cams": ["1", "3"]}, tmp_path)
-    labels = ["teacher, cams 1, 60000 steps", "teacher, cams 3, 8000 steps"]
+    labels = ["teacher, cams 1, 28000 steps", "teacher, cams 3, 8000 steps"]
     assert [job.label for job in jobs] == labels
