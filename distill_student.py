@@ -1234,6 +1234,8 @@ LIMITS = {
 MAX_AUGMENTATION = (20, 1)
 FEATURE_WEIGHTS = {"mse": 8.0, "sim": 2.0}  # tuned for the default recipe; --paper has 1
 FROM_INIT: dict[str, Any] = {"learning_rate": 3e-3, "curriculum": "none"}  # it can lift already
+STEPS_BY_OBJECT = {"cube": Args.total_timesteps}
+OTHER_OBJECT_STEPS = 42_000
 LONG_RUN_STEPS = 66_000
 STEPS_PER_CURVE_TRIAL = 60  # of training, which keeps the evaluations under a tenth of the time
 TABLE_I = {  # the paper's success rates by teacher cameras, from the fixed view and random ones
@@ -1263,8 +1265,6 @@ def default_flags(args: Args) -> Args:
     defaults.feat_weight = FEATURE_WEIGHTS.get(args.feat_loss, 1.0)
     if args.paper:
         defaults = replace(defaults, **PAPER, feat_weight=1.0)
-    if args.paper or args.domain_rand:
-        defaults.total_timesteps = LONG_RUN_STEPS
     if args.init:
         spec, _ = read_checkpoint(args.init).unpack()
         names = ("task", "layout", "width", "image_size", "joint_state")
@@ -1272,6 +1272,10 @@ def default_flags(args: Args) -> Args:
         for name, limits in (spec.camera_range or RANDOM_RANGE).items():
             inherited[f"{name}_range"] = limits
         defaults = replace(defaults, **inherited, **FROM_INIT)
+    task = defaults.task if args.init else args.task
+    defaults.total_timesteps = STEPS_BY_OBJECT.get(task, OTHER_OBJECT_STEPS)
+    if args.paper or args.domain_rand:
+        defaults.total_timesteps = LONG_RUN_STEPS
     return defaults
 
 

@@ -258,6 +258,7 @@ def test_parsing_has_no_side_effects(trainer, tmp_path, monkeypatch):
         (teacher_sac, "--task mug --total-timesteps 15000", 15_000),
         (distill_student, "", 30_000),
         (distill_student, "--paper", 66_000),
+        (distill_student, "--task mug", 42_000),
     ],
 )
 def test_the_default_budget_follows_the_other_flags_unless_one_is_given(trainer, flags, steps):
