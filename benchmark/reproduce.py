@@ -29,8 +29,11 @@ from sweep_run import Resources, require_finished, run, run_command
 import evaluate
 from evaluate import InputError, prepare_output, require, tell
 
+EQUAL_BUDGETS: dict[str, Point] = {  # left alone, these depend on a run's object and cameras
+    "teacher": {"total-timesteps": "60000", "train-frequency": "6", "batch-size": "32"},
+    "student": {"total-timesteps": "66000"},
+}
 PAPER_TRIALS: Point = {"eval-episodes": "100"}  # a short run would take fewer
-EQUAL_BUDGET: Point = {"total-timesteps": "60000"}  # a teacher's default depends on its cameras
 TEACHERS: dict[str, Point] = {
     "3cam": {"cams": "3"},
     "2cam": {"cams": "2"},
@@ -67,8 +70,12 @@ class Experiments:
     def __init__(self, args: Args) -> None:
         self.planner = Planner(args.out)
         self.flags = {
-            "teacher": PAPER_TRIALS | EQUAL_BUDGET | self.read_flags("teacher", args.teacher_flags),
-            "student": PAPER_TRIALS | self.read_flags("student", args.student_flags),
+            "teacher": PAPER_TRIALS
+            | EQUAL_BUDGETS["teacher"]
+            | self.read_flags("teacher", args.teacher_flags),
+            "student": PAPER_TRIALS
+            | EQUAL_BUDGETS["student"]
+            | self.read_flags("student", args.student_flags),
         }
         # Each teacher comes just before its students, and the three-camera rows come first.
         self.jobs: dict[str, Job] = {}
