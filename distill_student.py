@@ -324,11 +324,9 @@ def train(args: Args) -> None:
             )
             progress.states += args.num_envs
 
-            # Line 11: update the student, on frames that the buffer has shifted and jittered.
-            rate_share = np.interp(
-                progress.fraction, (0, WARM_UP, args.decay_from, 1), (0, 1, 1, 0)
-            )
-            optimizer.set_learning_rate(args.learning_rate * rate_share)
+            # Line 11: update the student, on frames that the buffer has augmented.
+            share = np.interp(progress.fraction, (0, WARM_UP, args.decay_from, 1), (0, 1, 1, 0))
+            optimizer.set_learning_rate(share * args.learning_rate)  # it rises, holds and falls
             updates_due = (progress.step - first_update_step) // args.train_frequency
             while progress.updates < updates_due:
                 batch = replay.sample(args.batch_size, consecutive=args.views_together)
