@@ -96,6 +96,8 @@ def departures_table(results: Results) -> str:
 
 
 def spell(name: str, value: Any) -> str:
+    if isinstance(value, tuple):
+        value = " ".join(map(str, value))
     if isinstance(value, bool):
         return f"`{flag(name if value else f'no_{name}')}`"
     return f"`{flag(name)} {value:g}`" if isinstance(value, float) else f"`{flag(name)} {value}`"

@@ -39,7 +39,7 @@ TEACHER_CHANGES = {
     "total_timesteps": "--total-timesteps 50",
     "buffer_size": "--buffer-size 100",
     "warmup_updates": "--warmup-updates 3",
-    "train_frequency": "--train-frequency 4",
+    "train_frequency": "--train-frequency 3",
     "batch_size": "--batch-size 6",
     "learning_rate": "--learning-rate 1e-3",
     "width": "--width 6",

@@ -210,8 +210,8 @@ def test_a_commit_is_named_only_if_it_holds_the_code(tmp_path, monkeypatch):
 
 
 def test_a_unit_runs_once_and_its_results_outlive_its_folders(tmp_path, monkeypatch):
-    monkeypatch.setattr(evaluate, "MAP_AZIMUTHS", [0, 30])
-    monkeypatch.setattr(evaluate, "MAP_ELEVATIONS", [35])
+    monkeypatch.setattr(evaluate, "MAP_COLUMNS", 2)
+    monkeypatch.setattr(evaluate, "MAP_ROWS", 1)
     flags = {"results": Path("~/kept"), "page": Path("page.md"), "only": "cube-student-1cam-seed1"}
     run(**flags)
     kept = {file.stem for file in (tmp_path / "kept").iterdir()}

@@ -100,7 +100,7 @@ def test_a_student_without_joints_learns_from_a_teacher_with_them_as_in_the_pape
         tmp_path / "student",
     )
     saved = checkpoint(tmp_path / "student")
-    assert saved["args"].items() >= distill_student.PAPER.items()
+    assert saved["args"].items() >= (distill_student.PAPER | {"augmentation": [4, 0.2]}).items()
     assert (saved["spec"]["width"], saved["spec"]["joint_state"]) == (12, False)
 
 
@@ -258,7 +258,8 @@ def test_domain_randomisation_changes_the_students_frames_and_not_the_teachers()
     plain = student_env(distill_student.StudentEnv).reset(seed=0)[0]
     varied = student_env(distill_student.RandomisedEnv).reset(seed=0)[0]
     assert np.array_equal(plain["images"], varied["images"])
-    table_colours = [np.median(obs["views"][:, 0, 60:], axis=(1, 2)) for obs in (plain, varied)]
+    views = [obs["views"][obs["rendered"].astype(bool)] for obs in (plain, varied)]
+    table_colours = [np.median(frames[:, 0, 60:], axis=(1, 2)) for frames in views]
     assert table_colours[0].std(0).max() == 0 and table_colours[1].std(0).min() > 10
 
 
