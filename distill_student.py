@@ -1232,8 +1232,16 @@ LIMITS = {
 MAX_AUGMENTATION = (20, 1)
 FEATURE_WEIGHTS = {"mse": 8.0, "sim": 2.0}  # tuned for the default recipe; --paper has 1
 FROM_INIT: dict[str, Any] = {"learning_rate": 3e-3, "curriculum": "none"}  # it can lift already
-STEPS_BY_OBJECT = {"cube": Args.total_timesteps}
-OTHER_OBJECT_STEPS = 42_000
+BY_OBJECT: dict[str, dict[str, Any]] = {
+    "cube": {},
+    "mug": {  # a miss knocks it over for good, so the rest of a long episode teaches little
+        "total_timesteps": 42_000,
+        "episode_steps": 30,
+        "learning_rate": 6e-3,
+        "weight_decay": 0.05,
+    },
+}
+OTHER_OBJECTS: dict[str, Any] = {"total_timesteps": 42_000}
 LONG_RUN_STEPS = 66_000
 STEPS_PER_CURVE_TRIAL = 60  # of training, which keeps the evaluations under a tenth of the time
 TABLE_I = {  # the paper's success rates by teacher cameras, from the fixed view and random ones
@@ -1259,22 +1267,20 @@ VERSION_1_FLAGS = {  # what those runs did without a flag
 
 def default_flags(args: Args) -> Args:
     """The defaults that depend on other flags."""
-    defaults = Args()
-    defaults.feat_weight = FEATURE_WEIGHTS.get(args.feat_loss, 1.0)
-    if args.paper:
-        defaults = replace(defaults, **PAPER, feat_weight=1.0)
-    if args.init:
-        spec, _ = read_checkpoint(args.init).unpack()
-        names = ("task", "layout", "width", "image_size", "joint_state")
-        inherited = {name: getattr(spec, name) for name in names}
-        for name, limits in (spec.camera_range or RANDOM_RANGE).items():
-            inherited[f"{name}_range"] = limits
-        defaults = replace(defaults, **inherited, **FROM_INIT)
-    task = defaults.task if args.init else args.task
-    defaults.total_timesteps = STEPS_BY_OBJECT.get(task, OTHER_OBJECT_STEPS)
+    changes: dict[str, Any] = {"feat_weight": FEATURE_WEIGHTS.get(args.feat_loss, 1.0)}
+    start = read_checkpoint(args.init).unpack()[0] if args.init else None
+    changes |= BY_OBJECT.get(start.task if start else args.task, OTHER_OBJECTS)
     if args.paper or args.domain_rand:
-        defaults.total_timesteps = LONG_RUN_STEPS
-    return defaults
+        changes["total_timesteps"] = LONG_RUN_STEPS
+    if args.paper:
+        changes |= PAPER | {"feat_weight": 1.0}
+    if start:
+        for name in ("task", "layout", "width", "image_size", "joint_state"):
+            changes[name] = getattr(start, name)
+        for name, limits in (start.camera_range or RANDOM_RANGE).items():
+            changes[f"{name}_range"] = limits
+        changes |= FROM_INIT
+    return Args(**changes)
 
 
 def check_flags(args: Args) -> None:
