@@ -306,6 +306,7 @@ def main(args: Args) -> None:
     }
 
     policies = dict(zip(evaluate.short_names(list(loaded)), loaded.values(), strict=True))
+    torch.set_num_threads(1)  # the batches are small, and more threads stall beside a training run
     stage = Stage(teacher, args.seed)
     figures = {
         "cameras": cameras_picture(stage, students[0] if students else None),
