@@ -6,29 +6,34 @@ python benchmark/rehearsal.py --checkpoint student-cube student-cube-robust
 from __future__ import annotations
 
 import functools
-import itertools
 import json
-import math
-import multiprocessing
 import sys
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
-import tyro
 from matplotlib.figure import Figure
-from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tools"))
 
+from simulated_lab import (
+    HAND_TICKS,
+    LIMITS,
+    Outcome,
+    SimulatedLab,
+    default_workers,
+    load_students,
+    play_all,
+    play_trial,
+    run_benchmark,
+)
 from stock_scene import StockScene
 
 import evaluate
 import real_robot
-from evaluate import ARM, CONTROL_HZ, EPISODE_STEPS, Camera, Trial
+from evaluate import ARM, EPISODE_STEPS, Camera, Trial
 from real_robot import Student, Verdict, require
 
 WIDTH = 640
@@ -39,7 +44,6 @@ PLACEMENTS = [
 ]
 PICTURE_SUFFIXES = (".png", ".jpg", ".pdf")
 STEP_COVERED = 0.5  # of each commanded step
-HAND_TICKS = CONTROL_HZ  # the hand takes a second
 
 
 @dataclass
@@ -52,7 +56,7 @@ class Args:
     """control steps in a trial, which ends sooner at a lift"""
     seed: int = evaluate.REPORTING_SEED
     """which object poses; 1000 is for reported scores and 0 for tuning"""
-    workers: int = field(default_factory=lambda: min(evaluate.usable_cores(), 16))
+    workers: int = field(default_factory=default_workers)
     """worker processes; the result does not depend on it"""
     json: Path | None = None
     """write the result to this file"""
@@ -60,61 +64,24 @@ class Args:
     """save the four placements as the first student sees them; with --trials 0, do only that"""
 
 
-class SimulatedLab:
-    """An arm, a camera and a clock in one. Time passes only in `sleep`, so rendering takes none."""
-
-    def __init__(self, scene: StockScene) -> None:
-        self.scene = scene
-        self.readings = itertools.count()
-        self.seconds = 0.0
-        self.ticks = 0
-        self.goal = scene.hand_pose()
-        self.opening = HAND_TICKS  # of the fingers, in ticks of their travel
-        self.opening_goal = HAND_TICKS
+class StockLab(SimulatedLab):
+    """PyBullet's stock scene, with an arm that lags and fingers that travel slowly."""
 
     def frame(self) -> np.ndarray:
         return self.scene.frame(self.scene.camera, WIDTH, HEIGHT)
 
-    def monotonic(self) -> float:
-        return self.seconds
+    def joints(self) -> np.ndarray:
+        return np.array(evaluate.joint_positions(self.scene.sim, self.scene.robot, ARM))
 
-    def sleep(self, seconds: float) -> None:
-        self.seconds += seconds
-        while self.ticks < math.floor(self.seconds * CONTROL_HZ + real_robot.ROUNDING):
-            self.ticks += 1
-            self.opening += int(np.sign(self.opening_goal - self.opening))
-            part_way_open = cast(Any, self.opening / HAND_TICKS)
-            self.scene.move(self.goal, open_fingers=part_way_open)
-
-    def poll(self) -> float:
-        return next(self.readings)
-
-    def read(self) -> real_robot.ArmState:
-        joints = np.array(evaluate.joint_positions(self.scene.sim, self.scene.robot, ARM))
-        _, tilt = real_robot.pose_and_tilt(real_robot.forward_kinematics(joints))
-        busy = self.opening != self.opening_goal
-        return real_robot.ArmState(self.poll(), self.scene.hand_pose(), joints, busy, tilt)
-
-    def home(self) -> None:
-        self.scene.reset()
-        self.stop()
-
-    def grip(self, close: bool) -> None:
-        self.opening_goal = 0 if close else HAND_TICKS
-
-    def start(self) -> None:
-        self.stop()
+    def tick(self) -> None:
+        self.scene.move(self.goal, open_fingers=self.opening / HAND_TICKS)
 
     def move(self, pose: np.ndarray) -> None:
         measured = self.scene.hand_pose()
         self.goal = measured + STEP_COVERED * (pose - measured)
 
-    def stop(self) -> None:
-        self.goal = self.scene.hand_pose()
-
 
 open_scene = functools.cache(StockScene)
-students: list[Student] = []  # in a worker process
 
 
 def set_scene(task: str, seed: int, index: int) -> StockScene:
@@ -126,44 +93,9 @@ def set_scene(task: str, seed: int, index: int) -> StockScene:
     return scene
 
 
-def start_worker(loaded: list[Student]) -> None:
-    """Workers are handed the weights, since a checkpoint's file may be replaced meanwhile."""
-    evaluate.become_worker()
-    students.extend(loaded)
-
-
-def rehearse(args: Args, student_number: int, index: int) -> dict[str, Any]:
-    policy = students[student_number].policy
+def rehearse(args: Args, policy: real_robot.Policy, index: int) -> Outcome:
     scene = set_scene(policy.spec.task, args.seed, index)
-    lab = SimulatedLab(scene)
-    rig = real_robot.Rig(arm=lab, camera=lab, clock=lab)
-    log: list[real_robot.Step] = []
-    try:
-        real_robot.run_trial(policy, rig, args.steps, log, until=scene.is_lifted)
-    except real_robot.Fault as fault:
-        return {"index": index, "lifted": False, "steps": len(log), "stopped": str(fault)}
-    return {"index": index, "lifted": scene.is_lifted(), "steps": len(log)}
-
-
-def rehearse_all(args: Args, loaded: list[Student]) -> list[list[dict[str, Any]]]:
-    """Each student's trials."""
-    count = args.trials * len(PLACEMENTS)
-    pool = ProcessPoolExecutor(
-        max_workers=min(args.workers, count),
-        mp_context=multiprocessing.get_context(evaluate.PROCESS_START),
-        initializer=start_worker,
-        initargs=(loaded,),
-    )
-    trials = []
-    try:
-        for number, student in enumerate(loaded):
-            played = pool.map(functools.partial(rehearse, args, number), range(count))
-            trials.append(list(tqdm(played, student.name, count, leave=False, disable=None)))
-    except BrokenExecutor:
-        raise ChildProcessError(evaluate.WORKER_DIED) from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return trials
+    return play_trial(policy, StockLab(scene), args.steps)
 
 
 def placement_name(index: int) -> str:
@@ -171,7 +103,7 @@ def placement_name(index: int) -> str:
     return f"azimuth {placement.azimuth}, elevation {placement.elevation}"
 
 
-def summarise(student: Student, trials: list[dict[str, Any]]) -> dict[str, Any]:
+def summarise(student: Student, trials: list[Outcome]) -> dict[str, Any]:
     lifted = [trial["lifted"] for trial in trials]
     places = len(PLACEMENTS)
     rates = {placement_name(first): np.mean(lifted[first::places]) for first in range(places)}
@@ -188,7 +120,7 @@ def save_picture(spec: real_robot.PolicySpec, seed: int, path: Path) -> None:
     no_ticks: dict[str, Any] = {"xticks": [], "yticks": []}
     whole, shrunk = figure.subplots(2, len(PLACEMENTS), height_ratios=(3, 4), subplot_kw=no_ticks)
     for index in range(len(PLACEMENTS)):
-        frame = SimulatedLab(set_scene(spec.task, seed, index)).frame()
+        frame = StockLab(set_scene(spec.task, seed, index)).frame()
         whole[index].imshow(frame)
         whole[index].set_title(placement_name(index), size=10)
         shrunk[index].imshow(real_robot.shrink_frame(frame, spec.image_size))
@@ -199,20 +131,14 @@ def save_picture(spec: real_robot.PolicySpec, seed: int, path: Path) -> None:
 
 
 def check_flags(args: Args) -> None:
-    require(args.checkpoint, "name at least one --checkpoint")
-    limits = {
-        "trials": (0 if args.picture else 1, 10**4),
-        "steps": (1, 1000),
-        "seed": (0, 2**32),
-        "workers": (1, 256),
-    }
+    limits = LIMITS | {"trials": (0 if args.picture else 1, 10**4)}
     real_robot.check_limits(args, limits)
     only_a_picture = (args.trials == 0, "with --trials 0")
     rules: list[tuple[str, object, str]] = [
         (name, *only_a_picture) for name in ("json", "steps", "workers")
     ]
     real_robot.refuse_idle_flags(args, Args(), rules)
-    require(args.trials or len(args.checkpoint) == 1, "--trials 0 takes one --checkpoint")
+    require(args.trials or len(args.checkpoint) <= 1, "--trials 0 takes one --checkpoint")
     if args.picture:
         require(args.picture.suffix in PICTURE_SUFFIXES, "--picture must end in .png, .jpg or .pdf")
         require(args.picture != args.json, "--json and --picture name the same file")
@@ -220,11 +146,7 @@ def check_flags(args: Args) -> None:
 
 def main(args: Args) -> None:
     check_flags(args)
-    loaded = [real_robot.load_student(checkpoint) for checkpoint in args.checkpoint]
-    for student in loaded:
-        evaluate.trained_object(cast(Any, student.policy.spec))
-    distinct = len({student.digest for student in loaded}) == len(loaded)
-    require(distinct, "--checkpoint names the same weights twice")
+    loaded = load_students(args.checkpoint)
     json_file = evaluate.prepare_output(args.json) if args.json else None
     if args.picture:
         picture = evaluate.prepare_output(args.picture)
@@ -233,9 +155,11 @@ def main(args: Args) -> None:
     if args.trials == 0:
         return
 
+    count = args.trials * len(PLACEMENTS)
+    played = play_all(functools.partial(rehearse, args), loaded, count, args.workers)
     results = {}
     verdicts = []
-    for student, trials in zip(loaded, rehearse_all(args, loaded), strict=True):
+    for student, trials in zip(loaded, played, strict=True):
         results[student.name] = summarise(student, trials)
         for trial in trials:
             placement = placement_name(trial["index"])
@@ -247,12 +171,5 @@ def main(args: Args) -> None:
     real_robot.tell(real_robot.success_table(verdicts))
 
 
-def run() -> None:
-    try:
-        main(tyro.cli(Args, description=__doc__.splitlines()[0]))
-    except evaluate.InputError as error:  # Each script has a class of its own.
-        raise real_robot.InputError(error) from None
-
-
 if __name__ == "__main__":
-    real_robot.run_script(run)
+    run_benchmark(main, Args, __doc__)

@@ -40,7 +40,16 @@ def test_a_command_parses(words):
     elif words[0] != "python":
         assert (
             words[0]
-            in {"pytest", "jupyter", "cp", "conda", "sudo", "launch_robot.py", "launch_gripper.py"}
+            in {
+                "pytest",
+                "jupyter",
+                "cp",
+                "source",
+                "conda",
+                "sudo",
+                "launch_robot.py",
+                "launch_gripper.py",
+            }
             or (ROOT / words[0]).is_file()
         )
     elif words[1:3] != ["-m", "venv"]:

@@ -19,7 +19,7 @@ from teacher_sac import scripted_action
 @pytest.mark.parametrize("task", ["cube", "mug"])
 def test_the_demonstrator_lifts_through_the_control_loop(task):
     scene = rehearsal.set_scene(task, seed=0, index=0)
-    lab, frames, log = rehearsal.SimulatedLab(scene), [], []
+    lab, frames, log = rehearsal.StockLab(scene), [], []
     lab.frame = lambda: frames.append(lab.ticks) or np.zeros((48, 64, 3), np.uint8)
     spec = SimpleNamespace(image_size=8)
     demonstrator = SimpleNamespace(spec=spec, act=lambda *_: [scripted_action(scene)])
@@ -37,7 +37,7 @@ def test_the_demonstrator_lifts_through_the_control_loop(task):
 def test_the_arm_covers_half_of_a_step():
     scene = rehearsal.set_scene("cube", seed=0, index=0)
     lab, before, step = (
-        rehearsal.SimulatedLab(scene),
+        rehearsal.StockLab(scene),
         scene.hand_pose(),
         np.array([0.03, -0.03, 0.03, 0.2]),
     )
@@ -53,7 +53,7 @@ def test_the_arm_covers_half_of_a_step():
 
 def test_the_object_rests_where_the_evaluation_trial_puts_it():
     scene = rehearsal.set_scene("cube", seed=1000, index=7)
-    rehearsal.SimulatedLab(scene).sleep(0.5)
+    rehearsal.StockLab(scene).sleep(0.5)
     with evaluate.LiftEnv("cube", cams=1) as env:
         env.reset(seed=evaluate.Trial(1000, 7, "fixed").env_seed)
         assert scene.object_pose() == pytest.approx(env.object_pose(), abs=1e-3)
