@@ -25,7 +25,7 @@ from sweep_run import POLL_SECONDS, run_command
 from evaluate import SCORE_TRIALS, require, tell
 from teacher_sac import StopSignals
 
-PATIENCE = 4  # the peer is stopped at this multiple of our time
+PATIENCE = 3  # the peer is stopped at this multiple of our time
 IN_A_ROW = 2  # evaluations that must reach the target
 
 
