@@ -1243,7 +1243,7 @@ BY_OBJECT: dict[str, dict[str, Any]] = {
 }
 OTHER_OBJECTS: dict[str, Any] = {"total_timesteps": 42_000}
 LONG_RUN_STEPS = 66_000
-STEPS_PER_CURVE_TRIAL = 60  # of training, which keeps the evaluations under a tenth of the time
+STEPS_PER_CURVE_TRIAL = 60  # of training, which keeps the evaluations near a tenth of the time
 TABLE_I = {  # the paper's success rates by teacher cameras, from the fixed view and random ones
     1: {"cube": (93.0, 84.6)},
     2: {"cube": (96.6, 88.7), "mug": (89.6, 77.0)},
