@@ -295,7 +295,7 @@ def plot_view_maps(result: dict[str, Any], path: Path) -> None:
         panel.set_title(title, parse_math=False)
         panel.set(xlabel=f"azimuth (degrees), at {Camera.centre_of(camera_range).distance:g} m")
     panels[0].set(ylabel="elevation (degrees)")
-    figure.colorbar(mesh, ax=panels, label="success (dashed: random views)")
+    figure.colorbar(mesh, ax=panels, label="success (dashed: camera range)")
     figure.savefig(path, dpi=120)
 
 
