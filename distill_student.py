@@ -207,13 +207,6 @@ def cosine_similarities(features: Tensor) -> Tensor:
     return directions @ directions.T
 
 
-def curriculum_stages(args: Args) -> tuple[int, int]:
-    """The number of stages and the episodes in each, which fit in the first third of the run."""
-    episodes = args.total_timesteps // 3 // args.episode_steps  # if none is cut short by a lift
-    stages = max(episodes // CURRICULUM_EPISODES, MIN_CURRICULUM_STAGES)
-    return stages, min(max(episodes // stages, 1), CURRICULUM_EPISODES)
-
-
 def next_spread(args: Args, spread: float, success_rate: float) -> float:
     """The curriculum: the share of the camera's full range to use in the next stage."""
     stages, _ = curriculum_stages(args)
@@ -1348,6 +1341,13 @@ def named_teacher(args: Args) -> Checkpoint:
         f"no teacher is shipped for the {args.task}; {advice}",
     )
     return read_shipped_checkpoint(name)
+
+
+def curriculum_stages(args: Args) -> tuple[int, int]:
+    """The number of stages and the episodes in each, which fit in the first third of the run."""
+    episodes = args.total_timesteps // 3 // args.episode_steps  # if none is cut short by a lift
+    stages = max(episodes // CURRICULUM_EPISODES, MIN_CURRICULUM_STAGES)
+    return stages, min(max(episodes // stages, 1), CURRICULUM_EPISODES)
 
 
 def find_teacher(args: Args, folder: RunFolder) -> Checkpoint:
