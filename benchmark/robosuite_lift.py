@@ -84,10 +84,23 @@ def open_scene() -> Any:
     return RobosuiteScene()
 
 
-def play(args: Args, policy: real_robot.Policy, index: int) -> Outcome:
+def set_scene(seed: int, index: int) -> Any:
     scene = open_scene()
-    scene.reset(seed=Trial(args.seed, index, "random").env_seed)
-    return play_trial(policy, RobosuiteLab(scene), args.steps)
+    scene.reset(seed=Trial(seed, index, "random").env_seed)
+    return scene
+
+
+def play(args: Args, policy: real_robot.Policy, index: int) -> Outcome:
+    return play_trial(policy, RobosuiteLab(set_scene(args.seed, index)), args.steps)
+
+
+def check_can_play(loaded: list[Student]) -> None:
+    for student in loaded:
+        task = student.policy.spec.task
+        require(task == "cube", f"{student.name} lifts the {task}, and robosuite's Lift has a cube")
+    require(
+        find_spec("robosuite"), "this needs `pip install '.[robosuite]'`; see docs/robosuite.md"
+    )
 
 
 def summarise(trials: list[Outcome]) -> dict[str, Any]:
@@ -103,12 +116,7 @@ def main(args: Args) -> None:
         loaded = [Student(name="the demonstrator", digest="", policy=cast(Any, Demonstrator()))]
     else:
         loaded = load_students(args.checkpoint)
-    for student in loaded:
-        task = student.policy.spec.task
-        require(task == "cube", f"{student.name} lifts the {task}, and robosuite's Lift has a cube")
-    require(
-        find_spec("robosuite"), "this needs `pip install '.[robosuite]'`; see docs/robosuite.md"
-    )
+    check_can_play(loaded)
     json_file = evaluate.prepare_output(args.json) if args.json else None
 
     played = play_all(functools.partial(play, args), loaded, args.trials, args.workers)

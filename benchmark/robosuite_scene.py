@@ -102,6 +102,10 @@ class RobosuiteScene:
         image = Image.fromarray(upside_down[::-1])
         return np.asarray(image.resize((FRAME_SIZE, FRAME_SIZE), Image.Resampling.BILINEAR))
 
+    def picture(self, size: int) -> Image.Image:
+        """For a film: the same view, with square pixels."""
+        return Image.fromarray(self.lift.sim.render(size, size, camera_name=CAMERA)[::-1])
+
     def joints(self) -> np.ndarray:
         return np.array(
             [self.lift.sim.data.get_joint_qpos(name) for name in self.robot.robot_joints]

@@ -7,8 +7,10 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
+import robosuite_film
 import robosuite_lift
 from fakes.checkpoints import save_policy
+from PIL import Image
 
 import evaluate
 import real_robot
@@ -77,6 +79,20 @@ def test_an_untrained_student_does_not_lift(tmp_path):
     student = save_policy(tmp_path / "student.pt", joint_state=True)
     result = run(tmp_path, "--checkpoint", student, "--trials=1", "--steps=2")
     assert result["trials"] == [{"index": 0, "lifted": False, "steps": 2}]
+
+
+@needs_robosuite
+def test_the_film_shows_a_lift_in_real_time(tmp_path):
+    out = tmp_path / "lift.gif"
+    command = [sys.executable, robosuite_film.__file__, "--trials=1", "--size=128", "--out", out]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "1 of 1 trials lift, in simulation" in done.stdout, done.stderr
+    assert Image.open(out).n_frames > 20  # the hand alone takes ten
+
+
+def test_a_film_of_a_mug_student_is_refused():
+    with pytest.raises(real_robot.InputError, match="Lift has a cube"):
+        robosuite_film.main(robosuite_film.Args("student-mug"))
 
 
 @pytest.mark.parametrize(

@@ -112,23 +112,29 @@ def line_height(size: int) -> int:
 
 
 def tile(task: str, size: int, camera: Camera, moment: Moment) -> Image.Image:
+    picture = render(task, camera, moment.state, size)
+    return labelled(picture, camera, moment.seen, moment.lifted)
+
+
+def labelled(picture: Image.Image, camera: Camera, seen: np.ndarray, lifted: bool) -> Image.Image:
     """The picture under its label. One input is inset, and several go in a row below."""
-    cams, side, _, _ = moment.seen.shape
+    size = picture.width
+    cams, side, _, _ = seen.shape
     font = font_for(size)
     line = line_height(size)
     inset = cams == 1 and side <= size / 3
     row_width = cams * (side + GAP)
     height = line + size + (0 if inset else line + side)
     sheet = Image.new("RGB", (max(size, row_width), height), "white")
-    sheet.paste(render(task, camera, moment.state, size), (0, line))
+    sheet.paste(picture, (0, line))
 
     draw = ImageDraw.Draw(sheet)
     place = f"{camera.azimuth:.0f}° round, {camera.elevation:.0f}° up, {camera.distance:.2f} m"
     draw.text((GAP, GAP), place, INK, font)
-    if moment.lifted:
+    if lifted:
         draw.text((size - GAP, line + GAP), "lifted", INK, font, anchor="ra")
 
-    for index, frame in enumerate(moment.seen):
+    for index, frame in enumerate(seen):
         left = GAP if inset else index * (side + GAP)
         top = height - side - (GAP if inset else 0)
         if inset:
@@ -161,6 +167,11 @@ def grid_shape(count: int) -> tuple[int, int]:
     """Rows and columns, for a picture that is wider than it is tall."""
     rows = max(math.floor(math.sqrt(count / 1.5)), 1)
     return rows, math.ceil(count / rows)
+
+
+def all_sheets(films: list[list[Image.Image]], caption: list[str], size: int) -> list[Image.Image]:
+    steps = max(map(len, films)) + HOLD_FRAMES
+    return [sheet_at(step, films, caption, size) for step in range(steps)]
 
 
 def sheet_at(
@@ -208,6 +219,11 @@ def save_mp4(sheets: list[Image.Image], path: Path) -> None:
     writer.close()
 
 
+def save_film(sheets: list[Image.Image], path: Path) -> None:
+    save = save_mp4 if path.suffix.lower() == ".mp4" else save_gif
+    save(sheets, path)
+
+
 def prepare_film(path: Path) -> Path:
     """A film may replace an earlier one, which an MP4's comment identifies."""
     path = evaluate.user_path(path)
@@ -241,10 +257,7 @@ def main(args: Args) -> None:
         f"{name} in simulation, {evaluate.describe_view(trials[0].view)}.",
         f"It sees only the plain {policy.spec.image_size}-pixel frames.",
     ]
-    steps = max(map(len, films)) + HOLD_FRAMES
-    sheets = [sheet_at(step, films, caption, args.size) for step in range(steps)]
-    save = save_mp4 if out.suffix.lower() == ".mp4" else save_gif
-    save(sheets, out)
+    save_film(all_sheets(films, caption, args.size), out)
     lifts = sum(any(moment.lifted for moment in take.moments) for take in takes)
     evaluate.tell(f"{out}: {lifts} of {len(takes)} trials lift")
 
