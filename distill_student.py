@@ -923,7 +923,7 @@ class LiftEnv(gym.Env):
     def photograph(self, matrices: Matrices, size: int) -> np.ndarray:
         """One frame, as uint8 (size, size, 3)."""
         flags = pybullet.ER_NO_SEGMENTATION_MASK
-        _, _, rgba, depth, _ = self.sim.getCameraImage(size, size, *matrices, flags=flags)
+        _, _, rgba, depth, _ = self.sim.getCameraImage(size, size, *matrices, LIGHT, flags=flags)
         return paint_table(rgba, depth, matrices, size)
 
     def render(self) -> Any:
@@ -956,7 +956,7 @@ def describe_view(view: View) -> str:
     return f"trained view ({view})" if isinstance(view, CameraRange) else f"{view} view"
 
 
-# <<< env ea83d6ff
+# <<< env 8d1849e3
 
 CARRY_HEIGHT = 0.03  # an object that is this far off the table is being carried
 APPROACH_HEIGHT = 0.12  # above this, the fingertips are still on their way down
@@ -1034,85 +1034,116 @@ class StudentEnv(LiftEnv):
 
 # ==== 4. Beyond the paper =========================================================================
 
-# A pair is a range from which a value is drawn uniformly.
-STEP_COVERED = (0.35, 1)  # the share of each step that the arm covers, drawn once an episode
-LIGHT_TILT = 0.7  # the standard deviation of the light's x and y, where its z is 1
-DEFAULT_LIGHT = (-50, 30, 100)  # PyBullet's, which the teacher needs
-EDGE_CHANGE = ((-0.03, -0.03, -0.15), (0.03, 0.03, 0.4))  # added to each of TABLE_EDGES
-HORIZON = 1e-3  # keeps the table's coordinates finite there
-SHADOW_SIZE = 4  # of the shadows of unseen things, against the table's texture
-SHADOW_THRESHOLD = (0.55, 1)  # a pattern casts a shadow where it is above this
-MAX_SHADOW = 0.5
-ROBOT_PARTS = 12  # the base and the links, as far as the fingers
-LINK_SHIFT = 24  # the segmentation mask holds a pixel's link number plus one from this bit up
-ROBOT_BRIGHTNESS = (0.65, 1.15)
-PART_VARIATION = 0.08  # a standard deviation of brightness, as the next is of each colour channel
-ROBOT_TINT = 0.03
-FINGER_BRIGHTNESS = (0.05, 1.1)
-OBJECT_SATURATION = (0.6, 1)
-OBJECT_BRIGHTNESS = (0.5, 1)
-MARKING_THRESHOLD = (0.6, 0.9)
-MARKING_BRIGHTNESS = (0.1, 0.7)
-SURFACE_SATURATION = (0, 0.55)
-MIN_SURFACE_BRIGHTNESS = 0.1
-SURFACE_CONTRAST = 0.6  # at most about this, with a standard deviation between the channels of:
-CONTRAST_TINT = 0.15
-BLUR = (0, 0.2)
-MAX_NOISE = 0.08
-TILE_SIZE = 256
-TILE_LOWEST_FREQUENCY = 0.02
-TILE_DEVIATION = 0.17
-PATTERN_LOG_STRETCH = (2, 5.5)
+# >>> lag (owner: teacher_sac.py)
+# A pair is a range from which a value is drawn uniformly, here once an episode.
+LAG_SHARE = 0.75  # of episodes; in the others the arm is the task's own
+STEP_COVERED = (0.25, 1)  # the share of a step that the arm covers once it is under way
+LOG_ACCELERATION = (-2.5, 0)  # of the most by which that share changes in a step: 0.08 to 1
 
 
-class RandomisedEnv(StudentEnv):
-    """Each student frame has a look of its own, and the arm lags. The teacher's scene is plain."""
+class LaggingEnv(LiftEnv):
+    """A real arm takes time to gather speed, and real_robot.py holds it while the fingers move."""
 
     def reset(self, **kwargs: Any) -> tuple[Observation, dict]:
         obs, info = super().reset(**kwargs)
+        self.lags = self.np_random.random() < LAG_SHARE
         self.step_covered = self.np_random.uniform(*STEP_COVERED)
-        self.fingers_open = True
+        self.most_change = ACTION_SCALE * math.exp(self.np_random.uniform(*LOG_ACCELERATION))
+        self.velocity = np.zeros(ARM_ACTIONS)  # of the pose, per step
+        self.last_opened = True
         return obs, info
 
     def move(self, pose: np.ndarray, open_fingers: bool) -> None:
-        """A real arm covers part of a step, and real_robot.py holds it while the fingers move."""
-        here = self.hand_pose()
-        if open_fingers != self.fingers_open:
-            super().move(here, open_fingers)
-        self.fingers_open = open_fingers
-        super().move(here + self.step_covered * (pose - here), open_fingers)
+        if self.lags:
+            here = self.hand_pose()
+            if open_fingers != self.last_opened:
+                super().move(here, open_fingers)
+                self.velocity[:] = 0
+            change = self.step_covered * (pose - here) - self.velocity
+            self.velocity += change.clip(-self.most_change, self.most_change)
+            pose = np.clip(here + self.velocity, WORKSPACE_LOW, WORKSPACE_HIGH)
+        self.last_opened = open_fingers
+        super().move(pose, open_fingers)
+
+
+# <<< lag cf251054
+
+PLAIN_SHARE = 0.1  # of frames, which show the task's own scene
+LIGHT_TILT = 0.7  # the standard deviation of the light's x and y, where its z is 1
+# A point (x, y) is under the workspace if edge . (x, y, 1) > 0 for each of these edges.
+WORKSPACE_EDGES = np.array([[1, 0, -0.3], [-1, 0, 0.7], [0, 1, 0.25], [0, -1, 0.25]])
+TABLE_TILT = 0.08  # the standard deviation of each edge's direction, in radians
+TABLE_MARGIN = (0.08, 0.8)  # from the workspace to each edge of the table
+CLUTTER_COUNT = (-6, 10)  # below zero there is none
+CLUTTER_LOG_SIDE = (-3.3, -1)  # of a share of the frame's side
+SHADOW_SHARE = 0.5  # of frames
+SHADOW_THRESHOLD = (0.55, 1)  # a pattern casts a shadow where it is above this
+SHADOW_LIGHT = (0.55, 1)
+
+ROBOT_PARTS = 12  # the base and the links, as far as the fingers
+FINGER_PARTS = [10, 11]
+LINK_SHIFT = 24  # the segmentation mask holds a pixel's link number plus one from this bit up
+AVERAGE_LIGHT = 0.72  # of a surface in PyBullet's renderer
+SHADING_POWER = (0.5, 2.5)  # above 1, the sides that face away from the light are darker
+ROBOT_BRIGHTNESS = (0.5, 0.95)
+PART_VARIATION = 0.1  # a standard deviation of brightness, as the next is of each colour channel
+ROBOT_TINT = 0.03
+FINGER_BRIGHTNESS = (0.2, 0.9)  # squared, so that most are dark
+FINGER_OPACITY = (0.5, 1.3)  # a thin finger fills only part of its pixels
+MARKING_THRESHOLD = (0.6, 0.95)
+MARKING_BRIGHTNESS = (0.1, 0.7)
+GREY_OBJECT_SHARE = 0.15  # from black to white
+OBJECT_SATURATION = (0.5, 1)
+OBJECT_BRIGHTNESS = (0.35, 0.9)
+OBJECT_GRAIN = (0, 0.8)  # how much a pattern changes its brightness
+
+MAX_SURFACE_SATURATION = 0.85
+MIN_SURFACE_BRIGHTNESS = 0.1
+SURFACE_CONTRAST = 0.7  # at most about this, with a standard deviation between the channels of:
+CONTRAST_TINT = 0.15
+BLUR = (0, 0.2)
+MAX_NOISE = 0.08
+
+PATTERNS = 128
+PATTERN_MARGIN = 64  # pixels by which a stored pattern is larger than a frame
+PATTERN_LOG_STRETCH = (2, 5.5)
+TILE_SIZE = 256
+TILE_LOWEST_FREQUENCY = 0.02
+TILE_DEVIATION = 0.17
+
+
+class RandomisedEnv(LaggingEnv, StudentEnv):
+    """Each student frame has a look of its own, and the arm lags. The teacher's scene is plain."""
 
     def student_frame(self, camera: Camera) -> np.ndarray:
         """Repaint a render, part by part. Until the last line, an image is (3, pixels) in 0..1."""
         rng = self.np_random
+        if rng.random() < PLAIN_SHARE:
+            return super().student_frame(camera)
         size = self.args.image_size
         matrices = camera.matrices()
         light = np.array([*rng.normal(0, LIGHT_TILT, 2), 1])
         shading, depth, segment = self.render_parts(matrices, light)
-        screen = pixel_grid(size)
         solid = np.flatnonzero(segment >= 0)  # the pixels of the robot and the object
-
-        # A table of any size and texture, before any background.
-        ground = screen_to_table(matrices) @ screen
-        edges = TABLE_EDGES + rng.uniform(*EDGE_CHANGE, TABLE_EDGES.shape)
-        over_table = (edges @ ground > 0).all(axis=0)
-        table_xy = ground[:2] / np.maximum(abs(ground[2]), HORIZON)
-        table = random_surface(rng, table_xy)
-        background = random_surface(rng, screen[:2])
-        image = np.where(over_table, table, background)
+        image = random_room(rng, matrices, size)
 
         # The shadows of things outside the frame, and of those in it.
-        shaded = random_pattern(rng, table_xy / SHADOW_SIZE) > rng.uniform(*SHADOW_THRESHOLD)
-        shaded[shadow_pixels(screen[:, solid], depth[solid], matrices, light, size)] = True
-        image *= 1 - shaded * np.float32(MAX_SHADOW * rng.random() ** 2)
+        if rng.random() < SHADOW_SHARE:
+            shaded = random_pattern(rng, size) > rng.uniform(*SHADOW_THRESHOLD)
+            shaded[shadow_pixels(solid, depth[solid], matrices, light, size)] = True
+            image *= np.where(shaded, np.float32(rng.uniform(*SHADOW_LIGHT)), np.float32(1))
 
-        # The robot, with dark markings, and the object, whose paint comes after the robot's.
+        # The robot has dark markings and the object a grain. Its paint comes after the robot's.
         on_object = segment[solid] == self.object
         part = np.where(on_object, ROBOT_PARTS, segment[solid] >> LINK_SHIFT)
-        paints = random_paints(rng, max(self.object_spec.colour))
-        marked = random_pattern(rng, 2 * screen[:2, solid]) > rng.uniform(*MARKING_THRESHOLD)
-        marking = np.where(marked & ~on_object, rng.uniform(*MARKING_BRIGHTNESS), 1)
-        image[:, solid] = paints[:, part] * (shading[solid] / 255 * marking)
+        pattern = random_pattern(rng, size)[solid]
+        marked = pattern > rng.uniform(*MARKING_THRESHOLD)
+        marking = np.where(marked, rng.uniform(*MARKING_BRIGHTNESS), 1)
+        grain = 1 + rng.uniform(*OBJECT_GRAIN) * (pattern - 0.5)
+        lit = (shading[solid] / self.usual_shades()[part]) ** rng.uniform(*SHADING_POWER)
+        paints, opacities = random_paints(rng)
+        painted = paints[:, part] * (lit * np.where(on_object, grain, marking))
+        image[:, solid] += opacities[part] * (painted - image[:, solid])
         return blur_and_noise(rng, image.reshape(3, size, size))
 
     def render_parts(self, matrices: Matrices, light: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -1120,33 +1151,65 @@ class RandomisedEnv(StudentEnv):
         size = self.args.image_size
         flags = pybullet.ER_SEGMENTATION_MASK_OBJECT_AND_LINKINDEX
         render = self.sim.getCameraImage(size, size, *matrices, light.tolist(), flags=flags)
-        self.sim.getCameraImage(1, 1, *matrices, DEFAULT_LIGHT)  # PyBullet keeps the last light
         _, _, rgba, depth, segment = render
         channel = np.argmax(self.object_spec.colour)
         return np.ravel(rgba)[channel::4], np.ravel(depth), np.ravel(segment)
 
+    def usual_shades(self) -> np.ndarray:
+        """Each part's shade in average light. Dividing by these leaves only the lighting."""
+        shades = np.ones(ROBOT_PARTS + 1)
+        shades[FINGER_PARTS] = FINGER_GREY
+        shades[ROBOT_PARTS] = max(self.object_spec.colour)
+        return 255 * AVERAGE_LIGHT * shades
 
-def random_paints(rng: np.random.Generator, object_shade: float) -> np.ndarray:
-    """(3, parts): greyish links, fingers from black to white, and last an object of any hue."""
+
+def random_paints(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """The colours, (3, parts), and opacities: greyish links and fingers, and last the object."""
     brightness = rng.uniform(*ROBOT_BRIGHTNESS) * rng.normal(1, PART_VARIATION, ROBOT_PARTS + 1)
     paints = brightness * rng.normal(1, ROBOT_TINT, (3, 1))
-    # A paint multiplies the rendered shade, so dividing by a part's own shade undoes its colour.
-    finger_parts = [finger + 1 for finger in FINGERS]
-    paints[:, finger_parts] = rng.uniform(*FINGER_BRIGHTNESS) / FINGER_GREY
-    hue = rng.random()
-    colour = hsv_to_rgb(hue, rng.uniform(*OBJECT_SATURATION), rng.uniform(*OBJECT_BRIGHTNESS))
-    paints[:, ROBOT_PARTS] = np.divide(colour, object_shade)
-    return paints
+    paints[:, FINGER_PARTS] = rng.uniform(*FINGER_BRIGHTNESS) ** 2
+    opacities = np.ones(ROBOT_PARTS + 1)
+    opacities[FINGER_PARTS] = min(rng.uniform(*FINGER_OPACITY), 1)
+
+    if rng.random() < GREY_OBJECT_SHARE:
+        paints[:, ROBOT_PARTS] = rng.uniform(0, OBJECT_BRIGHTNESS[1])
+    else:
+        saturation = rng.uniform(*OBJECT_SATURATION)
+        colour = hsv_to_rgb(rng.random(), saturation, rng.uniform(*OBJECT_BRIGHTNESS))
+        paints[:, ROBOT_PARTS] = colour
+    return paints, opacities
+
+
+def random_room(rng: np.random.Generator, matrices: Matrices, size: int) -> np.ndarray:
+    """(3, pixels): a table of any size and texture before any background, and clutter on both."""
+    table_edges = WORKSPACE_EDGES + rng.normal(0, TABLE_TILT, WORKSPACE_EDGES.shape) * (1, 1, 0)
+    table_edges[:, 2] += rng.uniform(*TABLE_MARGIN, len(table_edges))
+    to_table = screen_to_table(matrices)
+    over_table = (table_edges @ to_table @ pixel_grid(size) > 0).all(axis=0)
+    room = np.where(over_table, random_surface(rng, size), random_surface(rng, size))
+
+    clutter_count = rng.integers(*CLUTTER_COUNT)
+    if clutter_count <= 0:
+        return room
+    cluttered = room.reshape(3, size, size).copy()
+    corners = rng.integers(size, size=(clutter_count, 2))
+    sides = np.ceil(size * np.exp(rng.uniform(*CLUTTER_LOG_SIDE, corners.shape))).astype(int)
+    colours = rng.random((clutter_count, 3, 1, 1)) * rng.random((clutter_count, 1, 1, 1)) ** 0.5
+    for (top, left), (height, width), colour in zip(corners, sides, colours, strict=True):
+        cluttered[:, top : top + height, left : left + width] = colour
+    # The workspace stays clear, since anything in it could be the object.
+    under_workspace = (WORKSPACE_EDGES @ to_table @ pixel_grid(size) > 0).all(axis=0)
+    return np.where(under_workspace, room, cluttered.reshape(3, -1))
 
 
 def shadow_pixels(
-    screen: np.ndarray, depth: np.ndarray, matrices: Matrices, light: np.ndarray, size: int
+    pixels: np.ndarray, depth: np.ndarray, matrices: Matrices, light: np.ndarray, size: int
 ) -> np.ndarray:
     """Slide rendered points down the light onto the table, and find the pixels where they land."""
-    screen_with_depth = np.insert(screen, 2, 2 * depth - 1, axis=0)
-    x, y, z, w = np.linalg.inv(world_to_screen(matrices)) @ screen_with_depth
-    on_table = [x - light[0] * z, y - light[1] * z, w]
-    right, up, scale = np.linalg.inv(screen_to_table(matrices)) @ on_table
+    right, up, ones = pixel_grid(size)[:, pixels]
+    to_screen = world_to_screen(matrices)
+    x, y, z, w = np.linalg.inv(to_screen) @ [right, up, 2 * depth - 1, ones]
+    right, up, _, scale = to_screen @ [x - light[0] * z, y - light[1] * z, 0 * z, w]
     row = np.rint((1 - up / scale) * size / 2 - 1).clip(0, size - 1)
     column = np.rint((1 + right / scale) * size / 2).clip(0, size - 1)
     return (row * size + column).astype(int)
@@ -1162,23 +1225,31 @@ def blur_and_noise(rng: np.random.Generator, image: np.ndarray) -> np.ndarray:
     return (255 * image.clip(0, 1)).astype(np.uint8).transpose(1, 2, 0)
 
 
-def random_surface(rng: np.random.Generator, points: np.ndarray) -> np.ndarray:
-    """(3, N): one colour with a pattern over it, at (2, N) points."""
+def random_surface(rng: np.random.Generator, size: int) -> np.ndarray:
+    """(3, pixels): one colour, most often a pale one, with a pattern over it."""
     hue = rng.random()
-    saturation = rng.uniform(*SURFACE_SATURATION)
+    saturation = MAX_SURFACE_SATURATION * rng.random() ** 2
     brightness = rng.triangular(MIN_SURFACE_BRIGHTNESS, 1, 1)
     colour = np.array(hsv_to_rgb(hue, saturation, brightness), np.float32)
     contrast = rng.random() ** 2 * rng.normal(SURFACE_CONTRAST, CONTRAST_TINT, 3)
-    pattern = random_pattern(rng, points) - 0.5
+    pattern = random_pattern(rng, size) - 0.5
     return colour[:, None] + contrast.astype(np.float32)[:, None] * pattern
 
 
-def random_pattern(rng: np.random.Generator, points: np.ndarray) -> np.ndarray:
-    """The noise tile at (2, N) points, turned and stretched into blotches, speckle or grain."""
+def random_pattern(rng: np.random.Generator, size: int) -> np.ndarray:
+    """(pixels,), mostly in 0..1: any part of any stored pattern."""
+    index, top, left = rng.integers((PATTERNS, PATTERN_MARGIN, PATTERN_MARGIN))
+    pattern = stored_pattern(int(index), size + PATTERN_MARGIN)
+    return pattern[top : top + size, left : left + size].ravel()
+
+
+@functools.cache
+def stored_pattern(index: int, size: int) -> np.ndarray:
+    """The noise tile, turned and stretched into blotches, speckle or grain."""
+    rng = np.random.default_rng(index)
     stretch = rng.normal(size=(2, 2)) * np.exp(rng.uniform(*PATTERN_LOG_STRETCH, (2, 1)))
-    offset = rng.uniform(0, TILE_SIZE, (2, 1))
-    row, column = (stretch @ points + offset).astype(int) & (TILE_SIZE - 1)  # a quick modulo
-    return noise_tile().take(TILE_SIZE * row + column)
+    row, column = (2 * stretch @ pixel_grid(size)[:2]).astype(int) % TILE_SIZE
+    return noise_tile()[row, column].reshape(size, size)
 
 
 @functools.cache
@@ -2754,6 +2825,7 @@ TABLE_HALF_SIZES = (0.6, 0.55, 0.05)
 # A point (x, y) is over the table if edge . (x, y, 1) > 0 for each of these edges.
 TABLE_EDGES = np.array([[1, 0, 0.25], [-1, 0, 0.95], [0, 1, 0.55], [0, -1, 0.55]])
 TABLE_PIXEL = np.array([171, 138, 100, 255], np.uint8)  # (0.72, 0.58, 0.42) in the default light
+LIGHT = (-50, 30, 100)  # PyBullet's default direction; it keeps any other that it is given
 NEAR_PLANE = 0.01
 FAR_PLANE = 10
 EMPTY_DEPTH = 0.99999  # the depth buffer is above this where a ray hits nothing
@@ -2930,7 +3002,7 @@ def pixel_grid(size: int) -> np.ndarray:
     return np.stack([right, up, np.ones(size * size)])
 
 
-# <<< simulator ed9bd651
+# <<< simulator 56138072
 
 # >>> kinematics (owner: evaluate.py)
 # ---- Kinematics ----------------------------------------------------------------------------------

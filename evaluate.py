@@ -858,7 +858,7 @@ class LiftEnv(gym.Env):
     def photograph(self, matrices: Matrices, size: int) -> np.ndarray:
         """One frame, as uint8 (size, size, 3)."""
         flags = pybullet.ER_NO_SEGMENTATION_MASK
-        _, _, rgba, depth, _ = self.sim.getCameraImage(size, size, *matrices, flags=flags)
+        _, _, rgba, depth, _ = self.sim.getCameraImage(size, size, *matrices, LIGHT, flags=flags)
         return paint_table(rgba, depth, matrices, size)
 
     def render(self) -> Any:
@@ -891,7 +891,7 @@ def describe_view(view: View) -> str:
     return f"trained view ({view})" if isinstance(view, CameraRange) else f"{view} view"
 
 
-# <<< env ea83d6ff
+# <<< env 8d1849e3
 
 
 def make_gym_env(joint_state: bool = False, **options: Any) -> gym.Env:
@@ -1463,6 +1463,7 @@ TABLE_HALF_SIZES = (0.6, 0.55, 0.05)
 # A point (x, y) is over the table if edge . (x, y, 1) > 0 for each of these edges.
 TABLE_EDGES = np.array([[1, 0, 0.25], [-1, 0, 0.95], [0, 1, 0.55], [0, -1, 0.55]])
 TABLE_PIXEL = np.array([171, 138, 100, 255], np.uint8)  # (0.72, 0.58, 0.42) in the default light
+LIGHT = (-50, 30, 100)  # PyBullet's default direction; it keeps any other that it is given
 NEAR_PLANE = 0.01
 FAR_PLANE = 10
 EMPTY_DEPTH = 0.99999  # the depth buffer is above this where a ray hits nothing
@@ -1639,7 +1640,7 @@ def pixel_grid(size: int) -> np.ndarray:
     return np.stack([right, up, np.ones(size * size)])
 
 
-# <<< simulator ed9bd651
+# <<< simulator 56138072
 
 # >>> kinematics (owner: evaluate.py)
 # ---- Kinematics ----------------------------------------------------------------------------------

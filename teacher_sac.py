@@ -14,7 +14,7 @@ that paper, "SAC Eq. n" to Haarnoja et al. (arXiv:1812.05905), and "ours" marks 
     1. The method        the flags, SAC's losses and the training loop; you can stop there
     2. The networks      the encoder, the policy and the critics
     3. The task          actions, cameras, the env and the demonstrations
-    4. Beyond the paper  an arm that wobbles, the margin loss, and training a teacher further
+    4. Beyond the paper  an arm that wobbles or lags, the margin loss, and training a teacher further
     5. Machinery         the optimiser, flags, logs and saves, trials and the simulator
 
 A block between >>> and <<< is shared with the other scripts, so that each can stand alone.
@@ -150,6 +150,8 @@ class Args:
     """departure: the share of arm moves that are random, so that it learns to recover (paper: 0)"""
     wobble: float = 0.0
     """not in the paper: unseen errors in each move, as a share of a full step; try 0.3"""
+    lag: bool = False
+    """not in the paper: train on an arm that lags as a real one does, to teach --domain-rand"""
 
 
 IMAGE_SIZE = 84
@@ -323,11 +325,12 @@ def train(args: Args) -> None:
         with held_while_critics_catch_up(policy, args, progress):  # only after --init
             return update(batch)
 
+    env_class = LaggingTeacherEnv if args.lag else TeacherEnv
     about = f"{args.cams}-camera teacher for the {args.task}, from {len(takes)} demonstrations"
     with (
         StopSignals() as stop,  # holds back Ctrl-C and the like until the loop allows a stop
         folder.opened(input_copies={"demos-copy.jsonl": recording}),
-        start_envs(functools.partial(TeacherEnv, args), args.num_envs) as envs,
+        start_envs(functools.partial(env_class, args), args.num_envs) as envs,
         Log(folder, progress, envs, f"{about}; on {device}") as log,
         Saver(folder, snapshot) as saver,  # also saves when a stop or an error ends this block
     ):
@@ -970,7 +973,7 @@ class LiftEnv(gym.Env):
     def photograph(self, matrices: Matrices, size: int) -> np.ndarray:
         """One frame, as uint8 (size, size, 3)."""
         flags = pybullet.ER_NO_SEGMENTATION_MASK
-        _, _, rgba, depth, _ = self.sim.getCameraImage(size, size, *matrices, flags=flags)
+        _, _, rgba, depth, _ = self.sim.getCameraImage(size, size, *matrices, LIGHT, flags=flags)
         return paint_table(rgba, depth, matrices, size)
 
     def render(self) -> Any:
@@ -1003,7 +1006,7 @@ def describe_view(view: View) -> str:
     return f"trained view ({view})" if isinstance(view, CameraRange) else f"{view} view"
 
 
-# <<< env ea83d6ff
+# <<< env 8d1849e3
 
 
 def front_view(args: Args) -> View:
@@ -1186,6 +1189,45 @@ class TeacherEnv(LiftEnv):
         super().move(pose, open_fingers)
 
 
+# >>> lag (owner: teacher_sac.py)
+# A pair is a range from which a value is drawn uniformly, here once an episode.
+LAG_SHARE = 0.75  # of episodes; in the others the arm is the task's own
+STEP_COVERED = (0.25, 1)  # the share of a step that the arm covers once it is under way
+LOG_ACCELERATION = (-2.5, 0)  # of the most by which that share changes in a step: 0.08 to 1
+
+
+class LaggingEnv(LiftEnv):
+    """A real arm takes time to gather speed, and real_robot.py holds it while the fingers move."""
+
+    def reset(self, **kwargs: Any) -> tuple[Observation, dict]:
+        obs, info = super().reset(**kwargs)
+        self.lags = self.np_random.random() < LAG_SHARE
+        self.step_covered = self.np_random.uniform(*STEP_COVERED)
+        self.most_change = ACTION_SCALE * math.exp(self.np_random.uniform(*LOG_ACCELERATION))
+        self.velocity = np.zeros(ARM_ACTIONS)  # of the pose, per step
+        self.last_opened = True
+        return obs, info
+
+    def move(self, pose: np.ndarray, open_fingers: bool) -> None:
+        if self.lags:
+            here = self.hand_pose()
+            if open_fingers != self.last_opened:
+                super().move(here, open_fingers)
+                self.velocity[:] = 0
+            change = self.step_covered * (pose - here) - self.velocity
+            self.velocity += change.clip(-self.most_change, self.most_change)
+            pose = np.clip(here + self.velocity, WORKSPACE_LOW, WORKSPACE_HIGH)
+        self.last_opened = open_fingers
+        super().move(pose, open_fingers)
+
+
+# <<< lag cf251054
+
+
+class LaggingTeacherEnv(LaggingEnv, TeacherEnv):
+    """--lag. The arm wobbles while it is held for the fingers, too."""
+
+
 def demonstration_margin_loss(critics: Critics, batch: Batch, features: Tensor) -> Tensor:
     """--margin-weight, after DQfD: redrawing one number of a demonstrated action should lower Q."""
     # Five copies of the batch's actions, (5, B, 5). Copy i has its number i redrawn.
@@ -1275,6 +1317,7 @@ VERSION_1_FLAGS = {  # what those runs did without a flag
     "twin_q": "mean",
     "target_encoder": False,
     "init": None,
+    "lag": False,
     "imitation_until": 0.5,
 }
 
@@ -2809,6 +2852,7 @@ TABLE_HALF_SIZES = (0.6, 0.55, 0.05)
 # A point (x, y) is over the table if edge . (x, y, 1) > 0 for each of these edges.
 TABLE_EDGES = np.array([[1, 0, 0.25], [-1, 0, 0.95], [0, 1, 0.55], [0, -1, 0.55]])
 TABLE_PIXEL = np.array([171, 138, 100, 255], np.uint8)  # (0.72, 0.58, 0.42) in the default light
+LIGHT = (-50, 30, 100)  # PyBullet's default direction; it keeps any other that it is given
 NEAR_PLANE = 0.01
 FAR_PLANE = 10
 EMPTY_DEPTH = 0.99999  # the depth buffer is above this where a ray hits nothing
@@ -2985,7 +3029,7 @@ def pixel_grid(size: int) -> np.ndarray:
     return np.stack([right, up, np.ones(size * size)])
 
 
-# <<< simulator ed9bd651
+# <<< simulator 56138072
 
 # >>> kinematics (owner: evaluate.py)
 # ---- Kinematics ----------------------------------------------------------------------------------

@@ -252,21 +252,3 @@ def test_fewer_views_are_drawn_on_the_way_down_and_once_the_object_is_off_the_ta
         assert obs["views"].any(axis=(1, 2, 3, 4)).tolist() == obs["rendered"].tolist()
         obs, reward, *_ = env.step(teacher_sac.scripted_action(env))
     assert [count for count, _ in itertools.groupby(drawn)] == [3, 6, 2]
-
-
-def test_domain_randomisation_changes_the_students_frames_and_not_the_teachers():
-    plain = student_env(distill_student.StudentEnv).reset(seed=0)[0]
-    varied = student_env(distill_student.RandomisedEnv).reset(seed=0)[0]
-    assert np.array_equal(plain["images"], varied["images"])
-    views = [obs["views"][obs["rendered"].astype(bool)] for obs in (plain, varied)]
-    table_colours = [np.median(frames[:, 0, 60:], axis=(1, 2)) for frames in views]
-    assert table_colours[0].std(0).max() == 0 and table_colours[1].std(0).min() > 10
-
-
-def test_domain_randomisation_varies_the_arms_lag():
-    env, covered = student_env(distill_student.RandomisedEnv, views=1), []
-    for seed in range(20):
-        env.reset(seed=seed)
-        env.step(np.array([0, 1, 0, 0, 1]))
-        covered.append(env.hand_pose()[1] / 0.03)
-    assert 0.3 < min(covered) < 0.5 and 0.85 < max(covered) <= 1
