@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from measure import ROOT, check_folder, check_report, prepare_report, write_report
-from paper_claims import FAILS, list_claims
+from paper_claims import FAILS, LEVEL, evidence_table, list_claims
 from paper_results import FEATURE_LOSSES, ROWS, SEEDS, TASKS, Results, Run
 from sweep_plots import draw_curves
 from sweep_report import VIEWS, success_and_return
@@ -202,6 +202,8 @@ def write_page(results: Results, page: Path) -> None:
         curricula=cube_table(results, "--curriculum", CURRICULA, seeds=1),
         departures=departures_table(results),
         claims=list_claims(results),
+        evidence=evidence_table(results),
+        level=LEVEL,
         learning=learning_curves(results, learning_file),
         feature_curves=curves(results, {"students, cube": ("cube", FEATURE_LOSSES)}, feature_file),
         view_maps=view_maps(results, maps_file),

@@ -133,6 +133,18 @@ def test_a_claim_needs_three_seeds_and_a_lead_beyond_noise(mse, sim, verdict, tm
     assert f"5. **`mse` beats `sim`**: {verdict}." in claims
 
 
+def test_more_cameras_are_judged_by_the_steps_needed_too(tmp_path):
+    for task in paper_results.TASKS:
+        for cams, steps in ((1, 900), (2, 500), (3, 100)):
+            for seed in (1, 2, 3):
+                curve = [[0, 0], [steps + seed, 1], [1000, 1]]
+                write_run(tmp_path, f"{task}-teacher-{cams}cam-seed{seed}", curve=curve)
+    results = paper_results.Results(tmp_path)
+    verdict = "by the last score, no clear difference; by the steps needed, holds."
+    assert verdict in paper_claims.list_claims(results)
+    assert "3 cameras 82, against teacher, 2 cameras 402" in paper_claims.evidence_table(results)
+
+
 def test_the_page_puts_each_figure_in_its_cell(experiments, tmp_path):
     for name, job in experiments.jobs.items():
         write_run(tmp_path, name, args=vars(job.args))
@@ -148,8 +160,8 @@ def test_the_page_puts_each_figure_in_its_cell(experiments, tmp_path):
     assert (
         "cannot learn the mug**: does not hold" in page and "alone fails**: holds in part" in page
     )
-    assert "mug, 3 cameras: +20% (teacher +50%, student +10%): disagrees" in page
-    assert "(teacher +10%, student +0%): agrees" in page and "**58 of the 58 runs" in page
+    assert "mug, 3 cameras: +20% (teacher +50%, student +10%) | disagrees" in page
+    assert "(teacher +10%, student +0%) | agrees" in page and "**58 of the 58 runs" in page
     assert "Code: commit abcd." in page and "lacked" not in page
     assert all(
         (tmp_path / "page" / link).is_file() for link in re.findall(r"\]\((images/.*)\)", page)
