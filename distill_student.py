@@ -1034,7 +1034,6 @@ class StudentEnv(LiftEnv):
 
 # ==== 4. Beyond the paper =========================================================================
 
-# >>> lag (owner: teacher_sac.py)
 # A pair is a range from which a value is drawn uniformly, here once an episode.
 LAG_SHARE = 0.75  # of episodes; in the others the arm is the task's own
 STEP_COVERED = (0.25, 1)  # the share of a step that the arm covers once it is under way
@@ -1065,8 +1064,6 @@ class LaggingEnv(LiftEnv):
         self.last_opened = open_fingers
         super().move(pose, open_fingers)
 
-
-# <<< lag cf251054
 
 PLAIN_SHARE = 0.1  # of frames, which show the task's own scene
 LIGHT_TILT = 0.7  # the standard deviation of the light's x and y, where its z is 1

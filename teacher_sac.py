@@ -14,7 +14,7 @@ that paper, "SAC Eq. n" to Haarnoja et al. (arXiv:1812.05905), and "ours" marks 
     1. The method        the flags, SAC's losses and the training loop; you can stop there
     2. The networks      the encoder, the policy and the critics
     3. The task          actions, cameras, the env and the demonstrations
-    4. Beyond the paper  an arm that wobbles or lags, the margin loss, and training a teacher further
+    4. Beyond the paper  an arm that wobbles, the margin loss, and training a teacher further
     5. Machinery         the optimiser, flags, logs and saves, trials and the simulator
 
 A block between >>> and <<< is shared with the other scripts, so that each can stand alone.
@@ -150,8 +150,6 @@ class Args:
     """departure: the share of arm moves that are random, so that it learns to recover (paper: 0)"""
     wobble: float = 0.0
     """not in the paper: unseen errors in each move, as a share of a full step; try 0.3"""
-    lag: bool = False
-    """not in the paper: train on an arm that lags as a real one does, to teach --domain-rand"""
 
 
 IMAGE_SIZE = 84
@@ -325,12 +323,11 @@ def train(args: Args) -> None:
         with held_while_critics_catch_up(policy, args, progress):  # only after --init
             return update(batch)
 
-    env_class = LaggingTeacherEnv if args.lag else TeacherEnv
     about = f"{args.cams}-camera teacher for the {args.task}, from {len(takes)} demonstrations"
     with (
         StopSignals() as stop,  # holds back Ctrl-C and the like until the loop allows a stop
         folder.opened(input_copies={"demos-copy.jsonl": recording}),
-        start_envs(functools.partial(env_class, args), args.num_envs) as envs,
+        start_envs(functools.partial(TeacherEnv, args), args.num_envs) as envs,
         Log(folder, progress, envs, f"{about}; on {device}") as log,
         Saver(folder, snapshot) as saver,  # also saves when a stop or an error ends this block
     ):
@@ -1189,45 +1186,6 @@ class TeacherEnv(LiftEnv):
         super().move(pose, open_fingers)
 
 
-# >>> lag (owner: teacher_sac.py)
-# A pair is a range from which a value is drawn uniformly, here once an episode.
-LAG_SHARE = 0.75  # of episodes; in the others the arm is the task's own
-STEP_COVERED = (0.25, 1)  # the share of a step that the arm covers once it is under way
-LOG_ACCELERATION = (-2.5, 0)  # of the most by which that share changes in a step: 0.08 to 1
-
-
-class LaggingEnv(LiftEnv):
-    """A real arm takes time to gather speed, and real_robot.py holds it while the fingers move."""
-
-    def reset(self, **kwargs: Any) -> tuple[Observation, dict]:
-        obs, info = super().reset(**kwargs)
-        self.lags = self.np_random.random() < LAG_SHARE
-        self.step_covered = self.np_random.uniform(*STEP_COVERED)
-        self.most_change = ACTION_SCALE * math.exp(self.np_random.uniform(*LOG_ACCELERATION))
-        self.velocity = np.zeros(ARM_ACTIONS)  # of the pose, per step
-        self.last_opened = True
-        return obs, info
-
-    def move(self, pose: np.ndarray, open_fingers: bool) -> None:
-        if self.lags:
-            here = self.hand_pose()
-            if open_fingers != self.last_opened:
-                super().move(here, open_fingers)
-                self.velocity[:] = 0
-            change = self.step_covered * (pose - here) - self.velocity
-            self.velocity += change.clip(-self.most_change, self.most_change)
-            pose = np.clip(here + self.velocity, WORKSPACE_LOW, WORKSPACE_HIGH)
-        self.last_opened = open_fingers
-        super().move(pose, open_fingers)
-
-
-# <<< lag cf251054
-
-
-class LaggingTeacherEnv(LaggingEnv, TeacherEnv):
-    """--lag. The arm wobbles while it is held for the fingers, too."""
-
-
 def demonstration_margin_loss(critics: Critics, batch: Batch, features: Tensor) -> Tensor:
     """--margin-weight, after DQfD: redrawing one number of a demonstrated action should lower Q."""
     # Five copies of the batch's actions, (5, B, 5). Copy i has its number i redrawn.
@@ -1317,7 +1275,6 @@ VERSION_1_FLAGS = {  # what those runs did without a flag
     "twin_q": "mean",
     "target_encoder": False,
     "init": None,
-    "lag": False,
     "imitation_until": 0.5,
 }
 

@@ -58,7 +58,6 @@ TEACHER_CHANGES = {
     "imitation_until": "--imitation-until 0.3",
     "init": f"--init {ROOT / 'checkpoints/teacher-cube-1cam.pt'}",
     "wobble": "--wobble 0.3",
-    "lag": "--lag",
 }
 STUDENT_CHANGES = {
     "task": "--task mug",

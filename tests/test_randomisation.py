@@ -1,10 +1,9 @@
-"""What --domain-rand and --lag vary, and what they leave alone."""
+"""What --domain-rand varies, and what it leaves alone."""
 
 import numpy as np
 import pytest
 
 import distill_student
-import teacher_sac
 from distill_student import Camera, RandomisedEnv, StudentEnv
 
 SIZE = 84
@@ -14,10 +13,6 @@ SIDEWAYS = np.array([0, 1, 0, 0, 1])
 def student_env(kind, **flags):
     teacher = distill_student.PolicySpec("teacher", "cube", cams=3, width=32)
     return kind(distill_student.Args(**flags), teacher, distill_student.Progress(1, spread=1.0))
-
-
-def lagging_teacher_env():
-    return teacher_sac.LaggingTeacherEnv(teacher_sac.Args(cams=1, lag=True))
 
 
 def share_covered(env, action=SIDEWAYS):
@@ -63,11 +58,8 @@ def test_clutter_lies_anywhere_but_in_the_workspace(monkeypatch):
     assert (~ever_cluttered).mean() == pytest.approx(0.4 * 0.5, abs=0.02)
 
 
-@pytest.mark.parametrize(
-    "make_env", [lambda: student_env(RandomisedEnv, views=1), lagging_teacher_env]
-)
-def test_the_lag_spans_a_real_arms_and_none(make_env):
-    env, runs = make_env(), []
+def test_the_lag_spans_a_real_arms_and_none():
+    env, runs = student_env(RandomisedEnv, views=1), []
     for seed in range(80):
         env.reset(seed=seed)
         runs.append([share_covered(env) for _ in range(6)])
@@ -79,9 +71,9 @@ def test_the_lag_spans_a_real_arms_and_none(make_env):
 
 
 def test_a_lagging_arm_starts_from_rest_after_the_fingers_move():
-    env = lagging_teacher_env()
+    env = student_env(RandomisedEnv, views=1)
     env.reset(seed=0)
-    env.lags, env.step_covered, env.most_change = True, 0.5, 0.1 * teacher_sac.ACTION_SCALE
+    env.lags, env.step_covered, env.most_change = True, 0.5, 0.1 * distill_student.ACTION_SCALE
     shares = [share_covered(env) for _ in range(6)]
     shares.append(share_covered(env, SIDEWAYS * (1, 1, 1, 1, -1)))
     assert shares == pytest.approx([0.1, 0.2, 0.3, 0.4, 0.5, 0.5, 0.1], abs=0.03)
