@@ -1283,7 +1283,6 @@ LIMITS = {
     "teacher_steps": (0, 10**9),
     "views": (1, 64),
     "views_together": (1, 64),
-    "weight_decay": (0, 1),
     "hold_share": (0, 1),
     "approach_share": (0.01, 1),
     "carry_share": (0.01, 1),
@@ -1606,6 +1605,7 @@ RUN_LIMITS = {
     "batch_size": (2, 8192),
     "train_frequency": (1, 1000),
     "learning_rate": (0, 1),
+    "weight_decay": (0, 1),
     "episode_steps": (1, EPISODE_STEPS),
     "lifted_steps": (1, EPISODE_STEPS),
 }
@@ -2269,7 +2269,7 @@ def plot_curve(log: Log, title: str, path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-# <<< training 71ac5141
+# <<< training 037eed95
 
 # >>> trials (owner: evaluate.py)
 # ---- Trials --------------------------------------------------------------------------------------

@@ -119,6 +119,8 @@ class Args:
     """transitions in an update"""
     learning_rate: float = 3e-3
     """for the first half of the run; it then falls to zero"""
+    weight_decay: float = 0.0
+    """of the weight matrices"""
     width: int = 32
     """channels in the encoder"""
     gamma: float = 0.9
@@ -289,7 +291,7 @@ def train(args: Args) -> None:
 
     policy = make_teacher(args, folder)
     sac = SAC(policy, args).to(device)
-    optimizer = Muon(sac.parameters())  # our choice, as the paper names none
+    optimizer = Muon(sac.parameters(), args.weight_decay)  # the paper names no optimiser
     update = graphed(functools.partial(sac.update, optimizer), device)  # the same, quicker on a GPU
     replay = make_buffer(args, args.buffer_size, args.seed)
 
@@ -1276,6 +1278,7 @@ VERSION_1_FLAGS = {  # what those runs did without a flag
     "target_encoder": False,
     "init": None,
     "imitation_until": 0.5,
+    "weight_decay": 0.0,
 }
 
 
@@ -1593,6 +1596,7 @@ RUN_LIMITS = {
     "batch_size": (2, 8192),
     "train_frequency": (1, 1000),
     "learning_rate": (0, 1),
+    "weight_decay": (0, 1),
     "episode_steps": (1, EPISODE_STEPS),
     "lifted_steps": (1, EPISODE_STEPS),
 }
@@ -2256,7 +2260,7 @@ def plot_curve(log: Log, title: str, path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-# <<< training 71ac5141
+# <<< training 037eed95
 
 # >>> trials (owner: evaluate.py)
 # ---- Trials --------------------------------------------------------------------------------------

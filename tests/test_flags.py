@@ -58,6 +58,7 @@ TEACHER_CHANGES = {
     "imitation_until": "--imitation-until 0.3",
     "init": f"--init {ROOT / 'checkpoints/teacher-cube-1cam.pt'}",
     "wobble": "--wobble 0.3",
+    "weight_decay": "--weight-decay 1",
 }
 STUDENT_CHANGES = {
     "task": "--task mug",
