@@ -1259,11 +1259,19 @@ WITHOUT_HAND_CAMERA: dict[str, Any] = {"train_frequency": 4, "batch_size": 64}
 STEPS_FOR_ONE_CAMERA = 20_000  # on top of the object's own
 BY_OBJECT: dict[str, dict[str, Any]] = {
     "cube": {},
-    "mug": {  # little imitation, so that it can leave the demonstrated handle for an easier grasp
-        "total_timesteps": 54_000,
-        "demo_share": 0.25,
-        "margin_weight": 0.0,
-        "imitation_until": 0.3,
+    "mug": {
+        "total_timesteps": 72_000,
+        "train_frequency": 9,
+        "learning_rate": 2e-3,
+        "weight_decay": 0.05,
+        "gamma": 0.95,  # at 0.9, saving a step is worth the risk of knocking it over
+        "episode_steps": 24,
+        "lifted_steps": 3,
+        # The rim is easier than the demonstrated handle. Imitation ends early, and the buffer soon
+        # overwrites the demonstrations, so that the teacher is free to find it.
+        "imitation_until": 0.15,
+        "demo_share": 0.0,
+        "buffer_size": 20_000,
     },
 }
 OTHER_OBJECTS: dict[str, Any] = {"total_timesteps": 16_000}
