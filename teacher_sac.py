@@ -1134,6 +1134,11 @@ def set_simulator_state(env: World, state: list[float]) -> None:
 
 def store_takes(takes: list[Take], args: Args, buffer: ReplayBuffer) -> None:
     """Render each state from the teacher's cameras, and add it to the buffer."""
+    states = sum(len(take["states"]) for take in takes)
+    require(
+        args.resume or args.demo_share or states <= args.buffer_size,
+        f"the demonstrations have {states} states; raise --buffer-size or lower --num-demos",
+    )
     with TeacherEnv(args) as env:
         env.reset(seed=args.seed)
         for take in takes:
@@ -1299,7 +1304,8 @@ def default_flags(args: Args) -> Args:
             changes[name] = getattr(spec, name)
         changes["random_view"] = spec.camera_range is not None
         args = replace(args, **changes)
-    changes |= BY_OBJECT.get(args.task, OTHER_OBJECTS)
+    if not args.paper:
+        changes |= BY_OBJECT.get(args.task, OTHER_OBJECTS)
     if args.cams == 1:
         steps = changes.get("total_timesteps", Args.total_timesteps)
         changes |= WITHOUT_HAND_CAMERA | {"total_timesteps": steps + STEPS_FOR_ONE_CAMERA}

@@ -266,6 +266,18 @@ def test_the_default_budget_follows_the_other_flags_unless_one_is_given(trainer,
     assert trainer.parse_flags(flags.split()).total_timesteps == steps
 
 
+def test_paper_takes_nothing_from_the_mugs_recipe():
+    cube, mug = (teacher_sac.parse_flags(["--paper", "--task", task]) for task in ("cube", "mug"))
+    assert vars(mug) == vars(cube) | {"task": "mug"}
+
+
+def test_demonstrations_that_overfill_the_shared_buffer_are_refused(tmp_path):
+    flags = "--demo-share 0 --buffer-size 100 --num-demos 12 --episode-steps 30"
+    with pytest.raises(teacher_sac.InputError, match="states; raise --buffer-size"):
+        train_tiny(teacher_sac, *flags.split(), "--run-dir", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
 def test_the_announced_teacher_is_the_one_that_is_used(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "teacher-cube-1cam").mkdir()
