@@ -2976,7 +2976,8 @@ def camera_matrices(eye: Any, target: Any, up: Any, fov: float, aspect: float = 
 
 def paint_table(rgba: Any, depth: Any, matrices: Matrices, size: int) -> np.ndarray:
     """Add the table to a render. It is one flat colour, which PyBullet fills at half the speed."""
-    pixels = np.asarray(rgba, np.uint8).ravel()
+    # A PyBullet that pip compiled gives tuples, which bytearray reads far faster than NumPy does.
+    pixels = np.frombuffer(bytearray(rgba), np.uint8)
     over_table = (TABLE_EDGES @ screen_to_table(matrices) @ pixel_grid(size) > 0).all(axis=0)
     empty = np.ravel(depth) > EMPTY_DEPTH
     np.putmask(pixels.view(np.uint32), over_table & empty, TABLE_PIXEL.view(np.uint32))
@@ -3004,7 +3005,7 @@ def pixel_grid(size: int) -> np.ndarray:
     return np.stack([right, up, np.ones(size * size)])
 
 
-# <<< simulator 56138072
+# <<< simulator e5b78591
 
 # >>> kinematics (owner: evaluate.py)
 # ---- Kinematics ----------------------------------------------------------------------------------
