@@ -21,8 +21,6 @@ is what one placement of the student's camera shows.
     5. Machinery         the optimiser, flags, logs and saves, trials and the simulator
 """
 
-from __future__ import annotations
-
 import copy
 import fcntl
 import functools
@@ -776,8 +774,8 @@ class Camera:
         return camera_matrices(eye, target, up, self.fov, self.aspect)
 
 
-View = Camera | CameraRange | Literal["fixed", "random"]  # where the front camera stands
-Observation = dict[str, np.ndarray]
+type View = Camera | CameraRange | Literal["fixed", "random"]  # where the front camera stands
+type Observation = dict[str, np.ndarray]
 
 
 class LiftEnv(gym.Env):
@@ -956,7 +954,7 @@ def describe_view(view: View) -> str:
     return f"trained view ({view})" if isinstance(view, CameraRange) else f"{view} view"
 
 
-# <<< env 8d1849e3
+# <<< env c2f71f49
 
 CARRY_HEIGHT = 0.03  # an object that is this far off the table is being carried
 APPROACH_HEIGHT = 0.12  # above this, the fingertips are still on their way down
@@ -1463,7 +1461,7 @@ def load_teacher(args: Args, file: Checkpoint) -> Policy:
 # >>> optimiser (owner: teacher_sac.py)
 # ---- The optimiser, and updates on a GPU ---------------------------------------------------------
 
-Batch = dict[str, Tensor]
+type Batch = dict[str, Tensor]
 MIN_MUON_ROWS = 16  # a thinner matrix is an output layer, which Adam suits better
 MUON_MOMENTUM = 0.9
 ADAM_BETAS = (0.9, 0.99)
@@ -1589,7 +1587,7 @@ def graphed(update: Callable[[Batch], Batch], device: torch.device) -> Callable[
     return replay_graph
 
 
-# <<< optimiser 6c184f30
+# <<< optimiser b62194e1
 
 # >>> training (owner: teacher_sac.py)
 # ---- Flags ---------------------------------------------------------------------------------------
@@ -1716,7 +1714,7 @@ def start_envs(make_env: Callable[[], LiftEnv], count: int) -> Iterator[gym.vect
     envs = gym.vector.AsyncVectorEnv([make_worker_env] * count, context=PROCESS_START)
     try:
         yield envs
-    except (EOFError, ConnectionError):
+    except EOFError, ConnectionError:
         raise ChildProcessError(WORKER_DIED) from None
     finally:
         for process in envs.processes:
@@ -2074,7 +2072,7 @@ def saved_state(folder: RunFolder) -> Iterator[dict[str, Any]]:
             f"{file} has format_version {version}; this code reads 1 to {RUN_VERSION}",
         )
         yield state
-    except (InputError, MemoryError):
+    except InputError, MemoryError:
         raise
     except Exception as error:  # a damaged file can fail anywhere in zip, pickle or torch
         raise InputError(f"{file} is damaged ({type(error).__name__})") from error
@@ -2269,7 +2267,7 @@ def plot_curve(log: Log, title: str, path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-# <<< training 037eed95
+# <<< training 7650f650
 
 # >>> trials (owner: evaluate.py)
 # ---- Trials --------------------------------------------------------------------------------------
@@ -2397,9 +2395,7 @@ def become_worker() -> None:
 
 def usable_cores() -> int:
     """The cores that this process may run on, or its container's CPU quota if that is less."""
-    if sys.platform != "linux":
-        return os.cpu_count() or 1
-    cores = len(os.sched_getaffinity(0))
+    cores = os.process_cpu_count() or 1
     cgroup_2_files = ["cpu.max"]
     cgroup_1_files = ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]
     for files in (cgroup_2_files, cgroup_1_files):
@@ -2458,7 +2454,7 @@ def save_gif(policy: Policy, trials: list[Trial], workers: int, path: Path) -> N
     sheets[0].save(path, save_all=True, append_images=sheets[1:], duration=milliseconds, loop=0)
 
 
-# <<< trials a96fa60d
+# <<< trials d5d8f9d3
 
 # >>> checkpoints (owner: evaluate.py)
 # ---- Checkpoints ---------------------------------------------------------------------------------
@@ -2827,7 +2823,7 @@ NEAR_PLANE = 0.01
 FAR_PLANE = 10
 EMPTY_DEPTH = 0.99999  # the depth buffer is above this where a ray hits nothing
 
-Matrices = tuple[Any, Any]  # OpenGL's world-to-eye and projection matrices
+type Matrices = tuple[Any, Any]  # OpenGL's world-to-eye and projection matrices
 
 
 class Simulation:
@@ -3000,7 +2996,7 @@ def pixel_grid(size: int) -> np.ndarray:
     return np.stack([right, up, np.ones(size * size)])
 
 
-# <<< simulator e5b78591
+# <<< simulator 708278c9
 
 # >>> kinematics (owner: evaluate.py)
 # ---- Kinematics ----------------------------------------------------------------------------------

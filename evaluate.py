@@ -13,8 +13,6 @@ This is the protocol of Table I in Acar et al. (RA-L 2023), whose equations are 
 A block between >>> and <<< is shared with the other scripts, so that each can stand alone.
 """
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import importlib.util
@@ -711,8 +709,8 @@ class Camera:
         return camera_matrices(eye, target, up, self.fov, self.aspect)
 
 
-View = Camera | CameraRange | Literal["fixed", "random"]  # where the front camera stands
-Observation = dict[str, np.ndarray]
+type View = Camera | CameraRange | Literal["fixed", "random"]  # where the front camera stands
+type Observation = dict[str, np.ndarray]
 
 
 class LiftEnv(gym.Env):
@@ -891,7 +889,7 @@ def describe_view(view: View) -> str:
     return f"trained view ({view})" if isinstance(view, CameraRange) else f"{view} view"
 
 
-# <<< env 8d1849e3
+# <<< env c2f71f49
 
 
 def make_gym_env(joint_state: bool = False, **options: Any) -> gym.Env:
@@ -1038,9 +1036,7 @@ def become_worker() -> None:
 
 def usable_cores() -> int:
     """The cores that this process may run on, or its container's CPU quota if that is less."""
-    if sys.platform != "linux":
-        return os.cpu_count() or 1
-    cores = len(os.sched_getaffinity(0))
+    cores = os.process_cpu_count() or 1
     cgroup_2_files = ["cpu.max"]
     cgroup_1_files = ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]
     for files in (cgroup_2_files, cgroup_1_files):
@@ -1099,7 +1095,7 @@ def save_gif(policy: Policy, trials: list[Trial], workers: int, path: Path) -> N
     sheets[0].save(path, save_all=True, append_images=sheets[1:], duration=milliseconds, loop=0)
 
 
-# <<< trials a96fa60d
+# <<< trials d5d8f9d3
 
 # >>> checkpoints (owner: evaluate.py)
 # ---- Checkpoints ---------------------------------------------------------------------------------
@@ -1468,7 +1464,7 @@ NEAR_PLANE = 0.01
 FAR_PLANE = 10
 EMPTY_DEPTH = 0.99999  # the depth buffer is above this where a ray hits nothing
 
-Matrices = tuple[Any, Any]  # OpenGL's world-to-eye and projection matrices
+type Matrices = tuple[Any, Any]  # OpenGL's world-to-eye and projection matrices
 
 
 class Simulation:
@@ -1641,7 +1637,7 @@ def pixel_grid(size: int) -> np.ndarray:
     return np.stack([right, up, np.ones(size * size)])
 
 
-# <<< simulator e5b78591
+# <<< simulator 708278c9
 
 # >>> kinematics (owner: evaluate.py)
 # ---- Kinematics ----------------------------------------------------------------------------------

@@ -18,8 +18,6 @@ A *pose* is the fingertips' (x, y, z, yaw), in metres and radians from the robot
 is an image, and a *placement* is where the camera stands.
 """
 
-from __future__ import annotations
-
 import hashlib
 import importlib.util
 import io
@@ -675,7 +673,7 @@ def faults_of(library: str) -> Iterator[None]:
     """Turn whatever a hardware library raises into a one-line Fault."""
     try:
         yield
-    except (Fault, InputError):
+    except Fault, InputError:
         raise
     except Exception as error:
         message = " ".join(str(error).split())
@@ -870,7 +868,7 @@ class FrankyArm:
         """franky disconnects when its objects are freed."""
 
 
-Scheduling = tuple[int, Any]  # a thread's policy and priority
+type Scheduling = tuple[int, Any]  # a thread's policy and priority
 THIS_THREAD = 0
 
 
@@ -1410,7 +1408,7 @@ def markdown_table(rows: list[list[str]]) -> str:
     widths = [max(1, *map(len, column)) for column in zip(*cells, strict=True)]
     header, *body = cells
     rule = ["-" * width for width in widths]
-    lines = [" | ".join(map(str.ljust, row, widths)) for row in (header, rule, *body)]
+    lines = [" | ".join(map(str.ljust, row, widths, strict=True)) for row in (header, rule, *body)]
     return "\n".join(f"| {line} |" for line in lines)
 
 

@@ -6,8 +6,6 @@ No real arm is involved. real_robot.py's own rules command models of each backen
 with --franky-sim also franky itself, against its simulator on this computer.
 """
 
-from __future__ import annotations
-
 import importlib.util
 import itertools
 import math

@@ -11,8 +11,8 @@ import distill_student
 import teacher_sac
 from evaluate import require
 
-Run = dict[str, Any]  # one file of reproduce.py
-Pair = tuple[float | None, float | None]  # from the fixed view, and from random ones
+type Run = dict[str, Any]  # one file of reproduce.py
+type Pair = tuple[float | None, float | None]  # from the fixed view, and from random ones
 TASKS = ("cube", "mug")
 SEEDS = 3
 VERSION_1_COMMIT = "2730640"  # the only code whose result files do not name it

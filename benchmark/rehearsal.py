@@ -3,8 +3,6 @@
 python benchmark/rehearsal.py --checkpoint student-cube student-cube-robust
 """
 
-from __future__ import annotations
-
 import functools
 import json
 import sys

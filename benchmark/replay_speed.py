@@ -180,7 +180,7 @@ def torchrl(capacity: int, frames_once: bool) -> Buffer:
 
 # ---- The peers' augmentations: uint8 (N, 3, H, W) in, and each image gets its own draw ----
 
-Augmentation = Callable[[torch.Tensor], torch.Tensor]
+type Augmentation = Callable[[torch.Tensor], torch.Tensor]
 
 
 def batched_torch(images: torch.Tensor) -> torch.Tensor:

@@ -149,7 +149,7 @@ def last_commit(files: list[Path]) -> str | None:
     try:
         edited = git("status", "--porcelain", "--ignored")
         return None if edited else git("log", "-1", "--format=%h") or None
-    except (OSError, subprocess.CalledProcessError):  # there is no git, or this is no repository
+    except OSError, subprocess.CalledProcessError:  # there is no git, or this is no repository
         return None
 
 

@@ -3,8 +3,6 @@
 python benchmark/robosuite_film.py --checkpoint student-cube-robust --out videos/robosuite.gif
 """
 
-from __future__ import annotations
-
 import sys
 from dataclasses import dataclass
 from pathlib import Path

@@ -4,8 +4,6 @@ python benchmark/robosuite_lift.py --checkpoint student-cube-robust
 python benchmark/robosuite_lift.py --scripted --trials 40
 """
 
-from __future__ import annotations
-
 import functools
 import json
 import sys
@@ -98,9 +96,7 @@ def check_can_play(loaded: list[Student]) -> None:
     for student in loaded:
         task = student.policy.spec.task
         require(task == "cube", f"{student.name} lifts the {task}, and robosuite's Lift has a cube")
-    require(
-        find_spec("robosuite"), "this needs `pip install '.[robosuite]'`; see docs/robosuite.md"
-    )
+    require(find_spec("robosuite"), "robosuite is not installed; docs/robosuite.md says how")
 
 
 def summarise(trials: list[Outcome]) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """A simulator behind real_robot.py's devices, so that its own control loop can run trials."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
@@ -28,7 +26,7 @@ HAND_TICKS = CONTROL_HZ  # the hand takes a second
 MAX_DEFAULT_WORKERS = 16
 LIMITS = {"steps": (1, 1000), "seed": (0, 2**32), "workers": (1, 256)}
 
-Outcome = dict[str, Any]
+type Outcome = dict[str, Any]
 students: list[Student] = []  # in a worker process
 
 

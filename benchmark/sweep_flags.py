@@ -6,16 +6,16 @@ import sys
 from collections.abc import Iterator
 from dataclasses import fields
 from pathlib import Path
-from types import NoneType, UnionType
+from types import NoneType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from evaluate import InputError, require
 
-Grid = dict[str, list[str]]  # {"seed": ["1", "2"], "no-cuda": []}
-Point = dict[str, str]  # {"seed": "1", "cuda": "false"}
-Types = dict[str, Any]  # {"seed": int, "cuda": bool}
+type Grid = dict[str, list[str]]  # {"seed": ["1", "2"], "no-cuda": []}
+type Point = dict[str, str]  # {"seed": "1", "cuda": "false"}
+type Types = dict[str, Any]  # {"seed": int, "cuda": bool}
 
 NUMBERS = {int: "a whole number", float: "a number"}
 
@@ -94,11 +94,11 @@ def checked_values(name: str, words: list[str], kind: Any) -> list[str]:
     require(len(words) % size == 0, f"--{name} takes {size} words for each of its values")
     for word, part in zip(words, itertools.cycle(parts)):
         check_word(name, word, part)
-    return [" ".join(words[start : start + size]) for start in range(0, len(words), size)]
+    return [" ".join(value) for value in itertools.batched(words, size, strict=True)]
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:
-    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    return get_args(kind) if get_origin(kind) is Union else (kind,)
 
 
 def tuple_parts(kind: Any) -> tuple[Any, ...]:

@@ -74,7 +74,7 @@ class ObjectCopy:
     files: dict[Path, Input]
 
     @staticmethod
-    def of(name: str) -> "ObjectCopy":
+    def of(name: str) -> ObjectCopy:
         folder = object_folder(name)
         paths = [folder / "object.json", *sorted(folder.rglob("*.obj"))]
         files = {path.relative_to(folder): Input(object_file(path), path.suffix) for path in paths}

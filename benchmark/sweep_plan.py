@@ -24,7 +24,7 @@ TWO_CORES = {"threads": "1", "num-envs": "4"}  # left to itself, a trainer takes
 TEACHERS = "teachers."  # the prefix of the flags that go to the students' teachers
 LOGGING_FLAGS = ("tensorboard", "track")  # they change nothing that a run learns
 
-Curve = list[tuple[float, float]]  # (step, value) at each row of a log that has the value
+type Curve = list[tuple[float, float]]  # (step, value) at each row of a log that has the value
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Job:
     inputs: dict[str, Input]  # by the flag that names each
     object: ObjectCopy
     out: Path
-    teacher: "Job | None" = None  # it must finish first
+    teacher: Job | None = None  # it must finish first
     label: str = ""  # what sets it apart from the other runs, seeds aside
     duplicates: list[str] = field(default_factory=list)  # labels that spell this same run
 

@@ -28,7 +28,7 @@ COMPARISON_CAPTION = (
     "reaches a level counts as needing its whole budget."
 )
 
-Pairs = list[tuple[Measures, Measures]]  # a row's run and the baseline's, for each seed
+type Pairs = list[tuple[Measures, Measures]]  # a row's run and the baseline's, for each seed
 
 
 def mean_and_spread(values: list[float], decimals: int) -> str:

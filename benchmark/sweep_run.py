@@ -191,8 +191,8 @@ class Slurm:
 
 # ---- The queue -----------------------------------------------------------------------------------
 
-Machine = Local | Slurm
-OnFinish = Callable[[Job], None]
+type Machine = Local | Slurm
+type OnFinish = Callable[[Job], None]
 
 
 def run(jobs: list[Job], args: Resources, on_finish: OnFinish = lambda _: None) -> None:

@@ -320,7 +320,7 @@ def test_a_containers_quota_sets_the_workers_on_a_large_host(files, expected, mo
             raise FileNotFoundError(path)
         return files[path.name]
 
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    monkeypatch.setattr(os, "process_cpu_count", lambda: 64)
     monkeypatch.setattr(pathlib.Path, "read_text", read_text)
     args = teacher_sac.Args()
     assert (args.num_envs, args.threads) == expected

@@ -110,5 +110,5 @@ def test_bad_flags_are_refused(flags, message):
 
 def test_the_missing_library_is_named(monkeypatch):
     monkeypatch.setattr(robosuite_lift, "find_spec", lambda _: None)
-    with pytest.raises(real_robot.InputError, match=r"pip install '\.\[robosuite\]'"):
+    with pytest.raises(real_robot.InputError, match="robosuite is not installed"):
         robosuite_lift.main(robosuite_lift.Args())

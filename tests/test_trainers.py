@@ -124,6 +124,7 @@ def test_init_starts_from_an_earlier_student_and_takes_its_shape(tmp_path):
             torch.equal,
             load_policy(tmp_path).parameters(),
             load_policy("student-cube").parameters(),
+            strict=False,
         )
     )
 

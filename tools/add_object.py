@@ -5,8 +5,6 @@
 It writes objects/NAME in the working folder, with a preview.png that you should look at.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import os

@@ -32,7 +32,7 @@ PATCH_SHARE = 1 / 14  # the side of the patch that is blurred out, as a share of
 BLUR_SHARE = 1 / 10
 FRAMES_AT_ONCE = 128
 
-State = list[float]
+type State = list[float]
 
 
 @dataclass

@@ -121,7 +121,7 @@ def append(file: BinaryIO, content: bytes) -> None:
 # ---- Controls ------------------------------------------------------------------------------------
 # Each gives a push (x, y, z, yaw) in the robot's frame, and the commands since it was last read.
 # The operator looks through the front camera, which faces the robot: away is -x, and left is -y.
-Reading = tuple[np.ndarray, set[str]]
+type Reading = tuple[np.ndarray, set[str]]
 AXIS_KEYS = (("down", "up"), ("right", "left"), ("w", "s"), ("a", "d"))  # towards +, towards -
 COMMAND_KEYS = {" ": "grip", "enter": "keep", "backspace": "drop", "escape": "quit"}
 LEGEND = (

@@ -62,5 +62,6 @@ def same_weights(first, second):
             torch.equal,
             checkpoint(first)["weights"].values(),
             checkpoint(second)["weights"].values(),
+            strict=False,
         )
     )
