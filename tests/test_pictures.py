@@ -1,5 +1,6 @@
-"""tools/film.py and tools/look_inside.py."""
+"""tools/diagram.py, tools/film.py and tools/look_inside.py."""
 
+import diagram
 import film
 import imageio_ffmpeg
 import look_inside
@@ -78,3 +79,16 @@ def test_looking_inside_uses_a_runs_own_teacher(tmp_path):
 
     with pytest.raises(InputError, match="different teachers"):
         look_inside.main(look_inside.Args((str(run), "student-cube")))
+
+
+def test_the_diagram_is_drawn_for_a_teacher_and_a_student(tmp_path):
+    out = tmp_path / "method.png"
+    with pytest.raises(InputError, match="student-cube is not a teacher"):
+        diagram.main(diagram.Args(teacher="student-cube", out=out))
+    assert not out.exists()
+
+    diagram.main(diagram.Args(out=out))
+    with Image.open(out) as picture:
+        assert picture.size == (1100, 290)
+    shapes = diagram.stages(evaluate.load_policy("teacher-cube-3cam"))
+    assert (shapes["frames"], shapes["action"]) == ((3, 84, 84, 3), (5,))

@@ -1,20 +1,35 @@
-"""Draw a teacher and its student, with the shapes of the tensors that really pass through them."""
+"""Draw a teacher and its student, with the shapes of the tensors that really pass through them.
+
+python tools/diagram.py --out videos/method.png
+"""
 
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import tyro
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from evaluate import ARM_JOINTS, Policy
+from evaluate import ARM_JOINTS, Policy, load_policy, prepare_output, require, run_script, tell
 
 COLOURS = {"teacher": "#dce8f5", "student": "#fde9d0"}
 LOSS_COLOUR = "#b02a2a"
 BOX_HALF_WIDTH = 0.36
 BOX_HALF_HEIGHT = 0.2
+
+
+@dataclass
+class Args:
+    teacher: str = "teacher-cube-3cam"
+    """a file, a run folder or a shipped name"""
+    student: str = "student-cube"
+    """a file, a run folder or a shipped name"""
+    out: Path = Path("videos/method.png")
+    """a PNG or a PDF"""
 
 
 def stages(policy: Policy) -> dict[str, tuple[int, ...]]:
@@ -66,3 +81,17 @@ def diagram(teacher: Policy, student: Policy) -> Figure:
     axes.set(xlim=(-1.35, 4.45), ylim=(-0.25, 1.25))
     axes.set_axis_off()
     return figure
+
+
+def main(args: Args) -> None:
+    require(args.out.suffix in (".png", ".pdf"), "--out must end in .png or .pdf")
+    teacher = load_policy(args.teacher)
+    student = load_policy(args.student)
+    require(teacher.spec.role == "teacher", f"{args.teacher} is not a teacher")
+    require(student.spec.role == "student", f"{args.student} is not a student")
+    diagram(teacher, student).savefig(prepare_output(args.out), dpi=100)
+    tell(str(args.out))
+
+
+if __name__ == "__main__":
+    run_script(lambda: main(tyro.cli(Args, description=__doc__)))
