@@ -1882,6 +1882,8 @@ class Log:
     def __enter__(self) -> Self:
         gigabytes = gigabytes_needed(self.folder.args)
         tell(f"{self.about}; needs up to {gigabytes:.1f} GB; writing to {self.folder.path}")
+        if not pybullet.isNumpyEnabled():
+            tell("PyBullet was compiled without NumPy, so it renders slowly; see docs/install.md")
         self.start_trackers()
         self.folder.log_file.truncate(0)  # rows newer than the last save are dropped
         for row in self.progress.rows:
@@ -2274,7 +2276,7 @@ def plot_curve(log: Log, title: str, path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-# <<< training 7650f650
+# <<< training 6b086f90
 
 # >>> trials (owner: evaluate.py)
 # ---- Trials --------------------------------------------------------------------------------------

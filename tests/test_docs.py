@@ -45,7 +45,6 @@ def test_a_command_parses(words):
                 "jupyter",
                 "cp",
                 "source",
-                "conda",
                 "sudo",
                 "launch_robot.py",
                 "launch_gripper.py",
