@@ -253,3 +253,10 @@ def test_fewer_views_are_drawn_on_the_way_down_and_once_the_object_is_off_the_ta
         assert obs["views"].any(axis=(1, 2, 3, 4)).tolist() == obs["rendered"].tolist()
         obs, reward, *_ = env.step(teacher_sac.scripted_action(env))
     assert [count for count, _ in itertools.groupby(drawn)] == [3, 6, 2]
+
+
+@pytest.mark.parametrize("has_numpy", [True, False])
+def test_a_trainer_says_when_pybullet_is_the_slow_build(has_numpy, monkeypatch, capsys):
+    monkeypatch.setattr(teacher_sac.pybullet, "isNumpyEnabled", lambda: has_numpy)
+    train_tiny(teacher_sac, "--cams", "1", "--total-timesteps", "8")
+    assert ("compiled without NumPy" in capsys.readouterr().out) != has_numpy
