@@ -43,6 +43,14 @@ def living(group):
     return pids
 
 
+def workers(pid):
+    """The run's forked children, without multiprocessing's resource tracker."""
+    command_lines = {each: Path(f"/proc/{each}/cmdline").read_bytes() for each in living(pid)}
+    return [
+        each for each, line in command_lines.items() if each != pid and line == command_lines[pid]
+    ]
+
+
 def stop_midway(script, flags, folder, stop, after_step=60):
     """Start a run in a process group of its own, apply `stop`, and see that nothing is left running."""
     line = command(script, *flags, "--run-dir", folder)
@@ -311,7 +319,7 @@ def test_a_dead_worker_stops_the_run_which_nothing_else_may_write_to(tmp_path):
     def intrude_then_kill_a_worker(pid):
         os.kill(pid, signal.SIGSTOP)
         intrusion = run(TEACHER, *LONG, "--run-dir", tmp_path, "--resume")
-        os.kill(max(set(living(pid)) - {pid}), signal.SIGKILL)
+        os.kill(workers(pid)[0], signal.SIGKILL)
         os.kill(pid, signal.SIGCONT)
         assert "another run" in intrusion.stderr
 

@@ -196,7 +196,7 @@ def sheet_at(
 
 def save_gif(sheets: list[Image.Image], path: Path) -> None:
     """Every frame has one palette, so that what stands still does not flicker."""
-    both_ends = Image.fromarray(np.concatenate([sheets[0], sheets[-1]]))
+    both_ends = Image.fromarray(np.concatenate([np.asarray(sheets[0]), np.asarray(sheets[-1])]))
     palette = both_ends.quantize(method=Image.Quantize.MAXCOVERAGE, kmeans=3)
     first, *rest = (sheet.quantize(palette=palette, dither=Image.Dither.NONE) for sheet in sheets)
     first.save(path, save_all=True, append_images=rest, duration=1000 // CONTROL_HZ, loop=0)
