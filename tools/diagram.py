@@ -54,7 +54,7 @@ def stages(policy: Policy) -> dict[str, tuple[int, ...]]:
 
 def draw_policy(axes: Axes, policy: Policy, y: float, title: str) -> None:
     size = policy.reference_frame.shape[1]
-    frames = policy.reference_frame.permute(1, 0, 2, 3).reshape(size, -1, 3)
+    frames = policy.reference_frame.permute(1, 0, 2, 3).reshape(size, -1, 3).numpy()
     half_width = 0.14 * policy.spec.cams
     axes.imshow(frames, extent=(-0.45 - 2 * half_width, -0.45, y - 0.14, y + 0.14))
     axes.text(-0.45, y + 0.2, title, ha="right", weight="bold")
