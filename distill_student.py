@@ -2969,7 +2969,7 @@ def camera_matrices(eye: Any, target: Any, up: Any, fov: float, aspect: float = 
 
 def paint_table(rgba: Any, depth: Any, matrices: Matrices, size: int) -> np.ndarray:
     """Add the table to a render. It is one flat colour, which PyBullet fills at half the speed."""
-    # A PyBullet that pip compiled gives tuples, which bytearray reads far faster than NumPy does.
+    # PyBullet gives a tuple if it was compiled without NumPy, and bytearray reads that quickly.
     pixels = np.frombuffer(bytearray(rgba), np.uint8)
     over_table = (TABLE_EDGES @ screen_to_table(matrices) @ pixel_grid(size) > 0).all(axis=0)
     empty = np.ravel(depth) > EMPTY_DEPTH
@@ -2998,7 +2998,7 @@ def pixel_grid(size: int) -> np.ndarray:
     return np.stack([right, up, np.ones(size * size)])
 
 
-# <<< simulator 708278c9
+# <<< simulator cb1bffd8
 
 # >>> kinematics (owner: evaluate.py)
 # ---- Kinematics ----------------------------------------------------------------------------------

@@ -1016,9 +1016,8 @@ def image_shape(args: Args) -> tuple[int, int, int, int]:
 
 # ---- Demonstrations: B_e in Algorithm 1 ----------------------------------------------------------
 
-type Take = dict[
-    str, Any
-]  # one episode: T + 1 "states" of the simulator, T "actions" and T "rewards"
+# One episode: T + 1 "states" of the simulator, T "actions" and T "rewards".
+type Take = dict[str, Any]
 RECORDING_VERSION = 1
 SCRIPTED_DEMOS = 200
 DEMONSTRATION_NOISE = 0.3  # in actions, so that the critics also see what a wrong one costs
@@ -2976,7 +2975,7 @@ def camera_matrices(eye: Any, target: Any, up: Any, fov: float, aspect: float = 
 
 def paint_table(rgba: Any, depth: Any, matrices: Matrices, size: int) -> np.ndarray:
     """Add the table to a render. It is one flat colour, which PyBullet fills at half the speed."""
-    # A PyBullet that pip compiled gives tuples, which bytearray reads far faster than NumPy does.
+    # PyBullet gives a tuple if it was compiled without NumPy, and bytearray reads that quickly.
     pixels = np.frombuffer(bytearray(rgba), np.uint8)
     over_table = (TABLE_EDGES @ screen_to_table(matrices) @ pixel_grid(size) > 0).all(axis=0)
     empty = np.ravel(depth) > EMPTY_DEPTH
@@ -3005,7 +3004,7 @@ def pixel_grid(size: int) -> np.ndarray:
     return np.stack([right, up, np.ones(size * size)])
 
 
-# <<< simulator 708278c9
+# <<< simulator cb1bffd8
 
 # >>> kinematics (owner: evaluate.py)
 # ---- Kinematics ----------------------------------------------------------------------------------
