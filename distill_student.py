@@ -1064,7 +1064,7 @@ class LaggingEnv(LiftEnv):
 
 
 PLAIN_SHARE = 0.1  # of frames, which show the task's own scene
-LIGHT_TILT = 0.7  # the standard deviation of the light's x and y, where its z is 1
+LIGHT_TILT = 1.0  # the standard deviation of the light's x and y, where its z is 1
 # A point (x, y) is under the workspace if edge . (x, y, 1) > 0 for each of these edges.
 WORKSPACE_EDGES = np.array([[1, 0, -0.3], [-1, 0, 0.7], [0, 1, 0.25], [0, -1, 0.25]])
 TABLE_TILT = 0.08  # the standard deviation of each edge's direction, in radians
@@ -1076,6 +1076,7 @@ SHADOW_THRESHOLD = (0.55, 1)  # a pattern casts a shadow where it is above this
 SHADOW_LIGHT = (0.55, 1)
 
 ROBOT_PARTS = 12  # the base and the links, as far as the fingers
+ARM_PARTS = 7  # those of them above the wrist
 FINGER_PARTS = [10, 11]
 LINK_SHIFT = 24  # the segmentation mask holds a pixel's link number plus one from this bit up
 AVERAGE_LIGHT = 0.72  # of a surface in PyBullet's renderer
@@ -1084,9 +1085,10 @@ ROBOT_BRIGHTNESS = (0.5, 0.95)
 PART_VARIATION = 0.1  # a standard deviation of brightness, as the next is of each colour channel
 ROBOT_TINT = 0.03
 FINGER_BRIGHTNESS = (0.2, 0.9)  # squared, so that most are dark
-FINGER_OPACITY = (0.5, 1.3)  # a thin finger fills only part of its pixels
+FINGER_OPACITY = (0.35, 1.3)  # a thin finger fills only part of its pixels
 MARKING_THRESHOLD = (0.6, 0.95)
 MARKING_BRIGHTNESS = (0.1, 0.7)
+GAP_THRESHOLD = (0, 0.45)  # an arm link has a gap where its pattern is below this
 GREY_OBJECT_SHARE = 0.15  # from black to white
 OBJECT_SATURATION = (0.5, 1)
 OBJECT_BRIGHTNESS = (0.35, 0.9)
@@ -1112,7 +1114,7 @@ class RandomisedEnv(LaggingEnv, StudentEnv):
 
     def student_frame(self, camera: Camera) -> np.ndarray:
         """Repaint a render, part by part. Until the last line, an image is (3, pixels) in 0..1."""
-        rng = self.np_random
+        rng = self.look_generator(camera)
         if rng.random() < PLAIN_SHARE:
             return super().student_frame(camera)
         size = self.args.image_size
@@ -1138,8 +1140,18 @@ class RandomisedEnv(LaggingEnv, StudentEnv):
         lit = (shading[solid] / self.usual_shades()[part]) ** rng.uniform(*SHADING_POWER)
         paints, opacities = random_paints(rng)
         painted = paints[:, part] * (lit * np.where(on_object, grain, marking))
-        image[:, solid] += opacities[part] * (painted - image[:, solid])
+        # Our links are convex hulls, which real ones do not fill.
+        in_gap = (part < ARM_PARTS) & (pattern < rng.uniform(*GAP_THRESHOLD))
+        image[:, solid] += np.where(in_gap, 0, opacities[part]) * (painted - image[:, solid])
         return blur_and_noise(rng, image.reshape(3, size, size))
+
+    def look_generator(self, camera: Camera) -> np.random.Generator:
+        """The acting view keeps its look for an episode, so a mistake lasts as in a real room."""
+        if camera is not self.student_camera:
+            return self.np_random
+        if self.steps == 0:
+            self.look_seed = self.np_random.integers(MAX_TRAINING_SEED)
+        return np.random.default_rng(self.look_seed)
 
     def render_parts(self, matrices: Matrices, light: np.ndarray) -> tuple[np.ndarray, ...]:
         """Each pixel's shade, depth and segment. The shade is the object's brightest channel."""
