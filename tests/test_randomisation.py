@@ -30,6 +30,36 @@ def test_the_students_frames_change_and_the_teachers_do_not():
     assert table_colours[0].std(0).max() == 0 and table_colours[1].std(0).min() > 10
 
 
+def test_the_acting_view_keeps_its_look_for_an_episode_and_the_others_do_not():
+    env = student_env(RandomisedEnv)
+    first_looks = []
+    for seed in range(4):
+        before = env.reset(seed=seed)[0]["views"][:2, 0]
+        after = env.step(SIDEWAYS)[0]["views"][:2, 0]
+        acting, other = (before == after).all(axis=-1).mean(axis=(1, 2))
+        assert acting > 0.6 > other
+        first_looks.append(np.median(before[0], axis=(0, 1)))
+    assert np.std(first_looks, axis=0).min() > 5
+
+
+def test_gaps_open_in_the_arm_but_never_in_the_hand_or_the_object(monkeypatch):
+    env = student_env(RandomisedEnv)
+    env.reset(seed=0)
+    monkeypatch.setattr(distill_student, "PLAIN_SHARE", 0)
+    monkeypatch.setattr(distill_student, "SHADOW_SHARE", 0)
+    monkeypatch.setattr(distill_student, "random_room", lambda *_: np.full((3, SIZE * SIZE), -9.0))
+    monkeypatch.setattr(distill_student, "blur_and_noise", lambda _, image: image[0].ravel())
+    far = Camera(azimuth=60, distance=1.3)
+    *_, segment = env.render_parts(far.matrices(), np.array([0, 0, 1]))
+    shows_room = np.mean([env.student_frame(far) == -9 for _ in range(100)], axis=0)
+
+    link = (segment >> 24) - 1  # as PyBullet documents its mask
+    on_robot = (segment >= 0) & (segment != env.object)
+    assert 0.02 < shows_room[on_robot & (link < 6)].mean() < 0.3
+    assert shows_room[on_robot & (link >= 6)].max() == 0
+    assert shows_room[segment == env.object].max() == 0
+
+
 def test_the_object_is_sometimes_black_grey_or_white_and_the_scene_sometimes_plain():
     env = student_env(RandomisedEnv)
     env.reset(seed=0)
