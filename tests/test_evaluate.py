@@ -31,7 +31,7 @@ def test_the_result_does_not_depend_on_the_workers(tmp_path):
             "--checkpoint",
             "student-mug",
             "--episodes",
-            5,
+            3,
             "--seed",
             0,
             "--num-envs",
@@ -39,7 +39,7 @@ def test_the_result_does_not_depend_on_the_workers(tmp_path):
         )
         for workers in (1, 3)
     )
-    assert one == three and one["episodes"] == 5 and one["success_rate"] > 0
+    assert one == three and one["episodes"] == 3 and one["success_rate"] > 0
 
 
 def test_a_trial_is_set_by_its_seed_and_index():

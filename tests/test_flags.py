@@ -112,8 +112,8 @@ UNDER_PAPER = {  # where the second value above is the paper's own
 }
 NEEDS = {  # what a tiny run needs before a flag has anything to act on
     (teacher_sac, "fusion"): "--cams 2",
-    (teacher_sac, "buffer_size"): "--total-timesteps 130",
-    (distill_student, "buffer_size"): "--total-timesteps 130",
+    (teacher_sac, "buffer_size"): "--total-timesteps 130 --train-frequency 12",
+    (distill_student, "buffer_size"): "--total-timesteps 130 --train-frequency 12",
     (teacher_sac, "init"): "--width 32",
     (distill_student, "handover"): "--teacher-steps 4 --teacher-share 0.8",
     (distill_student, "init"): "--width 4",

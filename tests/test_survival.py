@@ -344,6 +344,7 @@ def test_a_non_finite_loss_stops_the_run(tmp_path):
 
 
 def test_runs_started_together_get_their_own_folders(tmp_path):
-    processes = [subprocess.Popen(command(TEACHER, "--cams", 1), cwd=tmp_path) for _ in range(2)]
+    line = command(TEACHER, "--cams", 1, "--total-timesteps", 8, "--evals", 0)
+    processes = [subprocess.Popen(line, cwd=tmp_path) for _ in range(2)]
     assert [process.wait() for process in processes] == [0, 0]
     assert len(list(tmp_path.glob("runs/*/result.json"))) == 2

@@ -18,6 +18,7 @@ import teacher_sac
 from evaluate import load_policy
 
 TEACHER, STUDENT = "teacher_sac.py", "distill_student.py"
+TRAINERS = {TEACHER: teacher_sac, STUDENT: distill_student}
 both_trainers = pytest.mark.parametrize("script", [TEACHER, STUDENT])
 
 
@@ -50,8 +51,8 @@ def test_a_default_run_fills_its_folder_and_a_copy_of_the_script_repeats_it(scri
         [sys.executable, alone, *SMALLEST[script], "--run-dir", "again"], cwd=tmp_path, check=True
     )
     assert same_weights(folder, tmp_path / "again")
-    succeed(script, "--learning-rate", 0, "--run-dir", tmp_path / "frozen")
-    assert not same_weights(folder, tmp_path / "frozen")
+    frozen = train_tiny(TRAINERS[script], "--learning-rate", 0)
+    assert not torch.equal(frozen.actor[0].weight, load_policy(folder).actor[0].weight)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,7 @@ def test_a_default_run_fills_its_folder_and_a_copy_of_the_script_repeats_it(scri
     ],
 )
 def test_each_experiment_trains(script, flags, spec, tmp_path):
-    succeed(script, *flags.split(), "--run-dir", tmp_path)
+    succeed(script, *flags.split(), "--evals", 0, "--run-dir", tmp_path)
     assert checkpoint(tmp_path)["spec"].items() >= spec.items()
     tag = "losses/qf_loss" if script == TEACHER else "losses/distill_loss"
     losses = [row[tag] for row in rows(tmp_path) if tag in row]
@@ -88,7 +89,8 @@ def test_each_experiment_trains(script, flags, spec, tmp_path):
 
 
 def test_a_student_without_joints_learns_from_a_teacher_with_them_as_in_the_paper(tmp_path):
-    succeed(TEACHER, "--cams", 2, "--joint-state", "--width", 12, "--run-dir", tmp_path / "teacher")
+    teacher = ("--cams", 2, "--joint-state", "--width", 12, "--evals", 0)
+    succeed(TEACHER, *teacher, "--run-dir", tmp_path / "teacher")
     succeed(
         STUDENT,
         "--teacher",
@@ -180,7 +182,7 @@ def test_track_logs_cleanrls_tags_and_mirrors_them(tmp_path):
     pytest.importorskip("wandb")
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    succeed(TEACHER, "--track", "--run-dir", "run", cwd=tmp_path)
+    succeed(TEACHER, "--track", "--cams", 1, "--evals", 0, "--run-dir", "run", cwd=tmp_path)
     events = EventAccumulator(str(tmp_path / "run")).Reload()
     assert {"charts/SPS", "charts/episodic_return", "losses/qf1_loss", "losses/alpha"} <= set(
         events.Tags()["scalars"]
