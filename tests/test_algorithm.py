@@ -19,6 +19,7 @@ def lifts(policy, view, trials):
     return sum(outcome.total_reward > 0 for outcome in run_trials(policy, trials, workers=2))
 
 
+@pytest.mark.slow
 def test_a_short_run_teaches_the_teacher_to_lift(tmp_path):
     flags = "--cams 2 --width 16 --total-timesteps 1600 --train-frequency 4 --num-demos 50"
     machine = f"--num-envs 4 --threads 1 --evals 0 --no-cuda --run-dir {tmp_path}"

@@ -51,6 +51,7 @@ def test_a_trial_is_set_by_its_seed_and_index():
     assert len(set(films)) == 3 and films[0] == films[3]
 
 
+@pytest.mark.slow
 def test_the_video_is_a_grid_of_cameras(tmp_path):
     score(tmp_path, "--episodes", 5, "--seed", 0, "--capture-video")
     video = Image.open(tmp_path / "videos/student-cube.gif")
@@ -70,6 +71,7 @@ def test_failed_trials_are_filmed_alone_from_a_named_camera(tmp_path):
     assert Image.open(tmp_path / "videos/idle-failed.gif").size == (2 * 168, 168)
 
 
+@pytest.mark.slow
 def test_view_maps_show_the_student_working_where_a_one_camera_teacher_does_not(
     tmp_path, monkeypatch
 ):

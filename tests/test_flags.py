@@ -147,7 +147,7 @@ def test_every_method_flag_has_a_second_value_here(trainer):
 @pytest.mark.parametrize(
     ("trainer", "paper", "name"),
     [
-        (trainer, paper, name)
+        pytest.param(trainer, paper, name, marks=[pytest.mark.slow] if paper else [])
         for trainer, changes in CHANGES.items()
         for paper in ("", "--paper")
         for name in changes

@@ -45,6 +45,7 @@ def test_the_table_compares_each_rung_with_the_one_above(tmp_path):
     assert rung.endswith("| clearly higher |")
 
 
+@pytest.mark.slow
 def test_a_departure_that_every_run_sets_has_no_rung(tmp_path):
     fixed = (
         "--episode-steps 30 --lifted-steps 6 --demo-share 0.5 --twin-q mean --no-soft-target "

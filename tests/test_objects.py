@@ -158,6 +158,7 @@ def test_a_can_stands_up_whatever_its_format_unit_and_up_axis(file, monkeypatch)
     assert spec.rest_height == pytest.approx(0.04, abs=0.002)
 
 
+@pytest.mark.slow
 def test_a_hollow_mesh_stays_hollow(monkeypatch):
     monkeypatch.setitem(object_mesh.DECOMPOSITION, "resolution", 10_000)
     ring = trimesh.creation.annulus(r_min=0.03, r_max=0.04, height=0.02)

@@ -221,6 +221,7 @@ def test_a_commit_is_named_only_if_it_holds_the_code(tmp_path, monkeypatch):
     assert reproduce.last_commit([script]) is None
 
 
+@pytest.mark.slow
 def test_a_unit_runs_once_and_its_results_outlive_its_folders(tmp_path, monkeypatch):
     monkeypatch.setattr(evaluate, "MAP_COLUMNS", 2)
     monkeypatch.setattr(evaluate, "MAP_ROWS", 1)
@@ -241,6 +242,7 @@ def test_a_unit_runs_once_and_its_results_outlive_its_folders(tmp_path, monkeypa
         run(**flags, student_flags=f"{TINY_STUDENT} --script mine.py")
 
 
+@pytest.mark.slow
 def test_the_cameras_are_timed_side_by_side_and_once(tmp_path, capsys):
     run(only="cube-camera-cost")
     events = re.findall("starting|finished", capsys.readouterr().out)

@@ -99,6 +99,7 @@ def test_a_student_resumes_after_ctrl_c(tmp_path):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGHUP])
+@pytest.mark.slow
 def test_a_run_saves_when_nothing_can_be_printed(stop, tmp_path):
     """Ctrl-C ends `tee` in `trainer 2>&1 | tee log` too, and a closed terminal takes the output."""
     line = command(TEACHER, *LONG, "--run-dir", tmp_path)
@@ -183,6 +184,7 @@ def test_a_notebook_can_stop_and_resume_and_keeps_what_is_its_own(trainer, tmp_p
 
 
 @pytest.mark.parametrize("trainer", [teacher_sac, distill_student])
+@pytest.mark.slow
 def test_an_evaluation_that_a_stop_cut_short_is_measured_on_resuming(
     trainer, tmp_path, monkeypatch
 ):
@@ -276,6 +278,7 @@ def test_the_lock_is_one_that_nfs_honours(tmp_path, monkeypatch):
     assert locked and all(locked)
 
 
+@pytest.mark.slow
 def test_a_teacher_survives_sigterm_a_full_disk_and_kill_9_without_doubling_its_demonstrations(
     tmp_path,
 ):
@@ -315,6 +318,7 @@ def test_a_teacher_survives_sigterm_a_full_disk_and_kill_9_without_doubling_its_
     assert_finished_cleanly(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_dead_worker_stops_the_run_which_nothing_else_may_write_to(tmp_path):
     def intrude_then_kill_a_worker(pid):
         os.kill(pid, signal.SIGSTOP)
@@ -343,6 +347,7 @@ def test_a_non_finite_loss_stops_the_run(tmp_path):
     assert not (tmp_path / "policy.pt").exists()
 
 
+@pytest.mark.slow
 def test_runs_started_together_get_their_own_folders(tmp_path):
     line = command(TEACHER, "--cams", 1, "--total-timesteps", 8, "--evals", 0)
     processes = [subprocess.Popen(line, cwd=tmp_path) for _ in range(2)]

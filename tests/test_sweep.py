@@ -271,6 +271,7 @@ def test_a_copy_runs_as_it_was_planned_though_its_files_are_replaced(tmp_path):
     assert (job.folder / "teacher-copy.pt").read_bytes() == planned
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_though_repeated_and_unheard_and_a_repeat_resumes(tmp_path):
     line = f"teacher {TINY_TEACHER} --cams 1".replace("timesteps 16", "timesteps 100")
     (job,) = plan(line, tmp_path)

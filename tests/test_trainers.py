@@ -202,6 +202,7 @@ def test_wobble_is_the_spread_of_a_move_in_steps(wobble):
     assert np.sqrt(np.square(moves).mean(0)) == pytest.approx([wobble] * 3 + [0], abs=0.06)
 
 
+@pytest.mark.slow
 def test_a_teachers_own_lifts_train_the_next_teacher(tmp_path):
     record = (
         "tools/record_policy.py",

@@ -4,6 +4,7 @@ import copy
 import re
 
 import nbformat
+import pytest
 from fakes.commands import ROOT
 from nbclient import NotebookClient
 
@@ -12,6 +13,7 @@ def printed(cell):
     return "".join(output.get("text", "") for output in cell.outputs)
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_and_its_exercises_check_themselves(monkeypatch, tmp_path):
     notebook = nbformat.read(ROOT / "docs/tutorial.ipynb", as_version=4)
     exercises = [cell for cell in notebook.cells if "# exercise" in cell.source]
