@@ -1089,7 +1089,10 @@ FINGER_OPACITY = (0.35, 1.3)  # a thin finger fills only part of its pixels
 MARKING_THRESHOLD = (0.6, 0.95)
 MARKING_BRIGHTNESS = (0.1, 0.7)
 GAP_THRESHOLD = (0, 0.45)  # an arm link has a gap where its pattern is below this
-GREY_OBJECT_SHARE = 0.15  # from black to white
+OWN_COLOUR_SHARE = 0.5  # a student first finds the object by its colour, and later by its shape
+OWN_COLOUR_BRIGHTNESS = (0.45, 1)
+OWN_COLOUR_TINT = (0, 0.15)  # added to each channel
+GREY_OBJECT_SHARE = 0.1  # from black to white
 OBJECT_SATURATION = (0.5, 1)
 OBJECT_BRIGHTNESS = (0.35, 0.9)
 OBJECT_GRAIN = (0, 0.8)  # how much a pattern changes its brightness
@@ -1138,7 +1141,7 @@ class RandomisedEnv(LaggingEnv, StudentEnv):
         marking = np.where(marked, rng.uniform(*MARKING_BRIGHTNESS), 1)
         grain = 1 + rng.uniform(*OBJECT_GRAIN) * (pattern - 0.5)
         lit = (shading[solid] / self.usual_shades()[part]) ** rng.uniform(*SHADING_POWER)
-        paints, opacities = random_paints(rng)
+        paints, opacities = random_paints(rng, self.object_spec.colour)
         painted = paints[:, part] * (lit * np.where(on_object, grain, marking))
         # Our links are convex hulls, which real ones do not fill.
         in_gap = (part < ARM_PARTS) & (pattern < rng.uniform(*GAP_THRESHOLD))
@@ -1170,21 +1173,26 @@ class RandomisedEnv(LaggingEnv, StudentEnv):
         return 255 * AVERAGE_LIGHT * shades
 
 
-def random_paints(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def random_paints(rng: np.random.Generator, own_colour: Sequence[float]) -> tuple[np.ndarray, ...]:
     """The colours, (3, parts), and opacities: greyish links and fingers, and last the object."""
     brightness = rng.uniform(*ROBOT_BRIGHTNESS) * rng.normal(1, PART_VARIATION, ROBOT_PARTS + 1)
     paints = brightness * rng.normal(1, ROBOT_TINT, (3, 1))
     paints[:, FINGER_PARTS] = rng.uniform(*FINGER_BRIGHTNESS) ** 2
     opacities = np.ones(ROBOT_PARTS + 1)
     opacities[FINGER_PARTS] = min(rng.uniform(*FINGER_OPACITY), 1)
-
-    if rng.random() < GREY_OBJECT_SHARE:
-        paints[:, ROBOT_PARTS] = rng.uniform(0, OBJECT_BRIGHTNESS[1])
-    else:
-        saturation = rng.uniform(*OBJECT_SATURATION)
-        colour = hsv_to_rgb(rng.random(), saturation, rng.uniform(*OBJECT_BRIGHTNESS))
-        paints[:, ROBOT_PARTS] = colour
+    paints[:, ROBOT_PARTS] = random_object_colour(rng, own_colour)
     return paints, opacities
+
+
+def random_object_colour(rng: np.random.Generator, own_colour: Sequence[float]) -> np.ndarray:
+    draw = rng.random()
+    if draw < OWN_COLOUR_SHARE:
+        shade = np.multiply(own_colour, rng.uniform(*OWN_COLOUR_BRIGHTNESS))
+        return shade + rng.uniform(*OWN_COLOUR_TINT, 3)
+    if draw < OWN_COLOUR_SHARE + GREY_OBJECT_SHARE:
+        return np.full(3, rng.uniform(0, OBJECT_BRIGHTNESS[1]))
+    saturation = rng.uniform(*OBJECT_SATURATION)
+    return np.array(hsv_to_rgb(rng.random(), saturation, rng.uniform(*OBJECT_BRIGHTNESS)))
 
 
 def random_room(rng: np.random.Generator, matrices: Matrices, size: int) -> np.ndarray:
@@ -1312,7 +1320,19 @@ BY_OBJECT: dict[str, dict[str, Any]] = {
     },
 }
 OTHER_OBJECTS: dict[str, Any] = {"total_timesteps": 42_000}
-LONG_RUN_STEPS = 66_000
+PAPER_STEPS = 66_000
+WITH_DOMAIN_RAND: dict[str, Any] = {
+    "total_timesteps": 160_000,
+    # It takes long to find the object, and left to drive it would store only states far from it.
+    "teacher_share": 0.9,
+    "episode_steps": 70,  # a lagging arm needs up to four times as long
+    "curriculum": "none",
+    "buffer_size": 200_000,
+    "batch_size": 96,
+    "learning_rate": 4e-3,
+    "weight_decay": 0.03,
+    "augmentation": (3, 0.2),
+}
 STEPS_PER_CURVE_TRIAL = 60  # of training, which keeps the evaluations near a tenth of the time
 TABLE_I = {  # the paper's success rates by teacher cameras, from the fixed view and random ones
     1: {"cube": (93.0, 84.6)},
@@ -1340,10 +1360,10 @@ def default_flags(args: Args) -> Args:
     changes: dict[str, Any] = {"feat_weight": FEATURE_WEIGHTS.get(args.feat_loss, 1.0)}
     start = read_checkpoint(args.init).unpack()[0] if args.init else None
     changes |= BY_OBJECT.get(start.task if start else args.task, OTHER_OBJECTS)
-    if args.paper or args.domain_rand:
-        changes["total_timesteps"] = LONG_RUN_STEPS
     if args.paper:
-        changes |= PAPER | {"feat_weight": 1.0}
+        changes |= PAPER | {"feat_weight": 1.0, "total_timesteps": PAPER_STEPS}
+    elif args.domain_rand:
+        changes |= WITH_DOMAIN_RAND
     if start:
         for name in ("task", "layout", "width", "image_size", "joint_state"):
             changes[name] = getattr(start, name)

@@ -71,8 +71,24 @@ def test_the_object_is_sometimes_black_grey_or_white_and_the_scene_sometimes_pla
     assert (frames == plain).all(axis=(1, 2, 3)).mean() == pytest.approx(0.1, abs=0.05)
     colours = frames[:, row, column].astype(int)
     greys = colours[np.ptp(colours, axis=1) < 12].mean(1)
-    assert len(greys) / len(frames) == pytest.approx(0.15, abs=0.07)
+    assert len(greys) / len(frames) == pytest.approx(0.1, abs=0.06)
     assert greys.min() < 40 and greys.max() > 180
+
+
+def test_half_of_the_objects_have_a_shade_of_their_own_colour():
+    rng, blue = np.random.default_rng(0), (0.1, 0.1, 0.9)
+    colours = np.array([distill_student.random_object_colour(rng, blue) for _ in range(2000)])
+    brightest = np.bincount(colours[np.ptp(colours, axis=1) > 0].argmax(1)) / len(colours)
+    assert brightest == pytest.approx([0.4 / 3, 0.4 / 3, 0.5 + 0.4 / 3], abs=0.03)
+
+
+def test_the_teacher_drives_most_at_first_unless_a_flag_says_otherwise():
+    def share(flags):
+        return distill_student.parse_flags(flags.split()).teacher_share
+
+    assert share("--domain-rand") == share("--domain-rand --task mug") == 0.9
+    assert share("--domain-rand --teacher-share 0.2") == share("") == 0.2
+    assert share("--domain-rand --paper") == 0
 
 
 def test_clutter_lies_anywhere_but_in_the_workspace(monkeypatch):
