@@ -2381,15 +2381,21 @@ def trial_steps(env: LiftEnv, policy: Policy, trial: Trial) -> Iterator[tuple[Ob
 
 def run_trials(policy: Policy, trials: list[Trial], workers: int) -> list[Outcome]:
     """Each trial runs whole in one worker, so the number of workers cannot change its outcome."""
-    pool = ProcessPoolExecutor(
-        max_workers=min(workers, len(trials)),
-        mp_context=multiprocessing.get_context(PROCESS_START),
-        initializer=start_trial_worker,
-        initargs=(policy, trained_object(policy.spec)),
-    )
-    try:
+    object_spec = trained_object(policy.spec)
+    with worker_pool(min(workers, len(trials)), start_trial_worker, policy, object_spec) as pool:
         outcomes = pool.map(play_in_worker, trials)
         return list(tqdm(outcomes, "trials", len(trials), leave=False, disable=None))
+
+
+@contextmanager
+def worker_pool(
+    workers: int, start: Callable[..., None], *start_args: Any
+) -> Iterator[ProcessPoolExecutor]:
+    """Processes that each begin with `start`. Work that is still queued at the end is dropped."""
+    context = multiprocessing.get_context(PROCESS_START)
+    pool = ProcessPoolExecutor(workers, context, start, start_args)
+    try:
+        yield pool
     except BrokenExecutor:
         raise ChildProcessError(WORKER_DIED) from None
     finally:
@@ -2488,7 +2494,7 @@ def save_gif(policy: Policy, trials: list[Trial], workers: int, path: Path) -> N
     sheets[0].save(path, save_all=True, append_images=sheets[1:], duration=milliseconds, loop=0)
 
 
-# <<< trials d5d8f9d3
+# <<< trials e6174ae2
 
 # >>> checkpoints (owner: evaluate.py)
 # ---- Checkpoints ---------------------------------------------------------------------------------

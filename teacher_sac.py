@@ -1065,7 +1065,8 @@ def demonstrate(env: LiftEnv, count: int, rng: np.random.Generator) -> list[Take
         return scripted_action(env) + rng.normal(0, DEMONSTRATION_NOISE, ACTION_SIZE)
 
     seeds = rng.integers(MAX_TRAINING_SEED, size=count).tolist()
-    return [record_take(env, noisy_action, seed) for seed in seeds]
+    progress_bar = tqdm(seeds, "scripted lifts", leave=False, disable=None)
+    return [record_take(env, noisy_action, seed) for seed in progress_bar]
 
 
 def scripted_takes(args: Args) -> list[Take]:
@@ -1138,15 +1139,13 @@ def store_takes(takes: list[Take], args: Args, buffer: ReplayBuffer) -> None:
         args.resume or args.demo_share or states <= args.buffer_size,
         f"the demonstrations have {states} states; raise --buffer-size or lower --num-demos",
     )
-    with TeacherEnv(args) as env:
-        env.reset(seed=args.seed)
-        for take in takes:
-            env.reset()  # for a new front camera, if that is random
+    with worker_pool(min(args.num_envs, len(takes)), start_render_worker, args) as pool:
+        rendered = pool.map(render_take, takes, front_cameras(args, len(takes)))
+        progress_bar = tqdm(rendered, "demonstrations", len(takes), leave=False, disable=None)
+        for take, observations in zip(takes, progress_bar, strict=True):
             actions = [*take["actions"], [0] * ACTION_SIZE]  # the final state has none of its own
             rewards = [*take["rewards"], 0]
-            for step, state in enumerate(take["states"]):
-                set_simulator_state(env, state)
-                obs = env.observe()
+            for step, obs in enumerate(observations):
                 buffer.add(
                     obs["images"][None],
                     joints=obs["joints"][None],
@@ -1155,6 +1154,36 @@ def store_takes(takes: list[Take], args: Args, buffer: ReplayBuffer) -> None:
                     reward=np.array([rewards[step]], np.float32),
                     final=np.array([step == len(take["actions"])]),
                 )
+
+
+def front_cameras(args: Args, count: int) -> list[Camera]:
+    """The front camera of each of so many episodes. They differ only with --random-view."""
+    cameras = []
+    with LiftEnv(args.task, cams=1, image_size=1, view=front_view(args)) as env:
+        env.reset(seed=args.seed)
+        for _ in range(count):
+            env.reset()
+            cameras.append(env.camera)
+    return cameras
+
+
+render_worker: dict[str, LiftEnv] = {}  # in a worker process, the env of all its takes
+
+
+def start_render_worker(args: Args) -> None:
+    become_worker()
+    render_worker["env"] = TeacherEnv(args)
+
+
+def render_take(take: Take, front_camera: Camera) -> list[Observation]:
+    env = render_worker["env"]
+    env.view = front_camera
+    env.reset()
+    observations = []
+    for state in take["states"]:
+        set_simulator_state(env, state)
+        observations.append(env.observe())
+    return observations
 
 
 # ==== 4. Beyond the paper =========================================================================
@@ -2355,15 +2384,21 @@ def trial_steps(env: LiftEnv, policy: Policy, trial: Trial) -> Iterator[tuple[Ob
 
 def run_trials(policy: Policy, trials: list[Trial], workers: int) -> list[Outcome]:
     """Each trial runs whole in one worker, so the number of workers cannot change its outcome."""
-    pool = ProcessPoolExecutor(
-        max_workers=min(workers, len(trials)),
-        mp_context=multiprocessing.get_context(PROCESS_START),
-        initializer=start_trial_worker,
-        initargs=(policy, trained_object(policy.spec)),
-    )
-    try:
+    object_spec = trained_object(policy.spec)
+    with worker_pool(min(workers, len(trials)), start_trial_worker, policy, object_spec) as pool:
         outcomes = pool.map(play_in_worker, trials)
         return list(tqdm(outcomes, "trials", len(trials), leave=False, disable=None))
+
+
+@contextmanager
+def worker_pool(
+    workers: int, start: Callable[..., None], *start_args: Any
+) -> Iterator[ProcessPoolExecutor]:
+    """Processes that each begin with `start`. Work that is still queued at the end is dropped."""
+    context = multiprocessing.get_context(PROCESS_START)
+    pool = ProcessPoolExecutor(workers, context, start, start_args)
+    try:
+        yield pool
     except BrokenExecutor:
         raise ChildProcessError(WORKER_DIED) from None
     finally:
@@ -2462,7 +2497,7 @@ def save_gif(policy: Policy, trials: list[Trial], workers: int, path: Path) -> N
     sheets[0].save(path, save_all=True, append_images=sheets[1:], duration=milliseconds, loop=0)
 
 
-# <<< trials d5d8f9d3
+# <<< trials e6174ae2
 
 # >>> checkpoints (owner: evaluate.py)
 # ---- Checkpoints ---------------------------------------------------------------------------------

@@ -3,11 +3,9 @@
 import functools
 import itertools
 import math
-import multiprocessing
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
@@ -118,21 +116,11 @@ def play_all(
     play: Callable[[Policy, int], Outcome], loaded: list[Student], count: int, workers: int
 ) -> list[list[Outcome]]:
     """Each student's trials. `play` takes a policy and a trial's index."""
-    pool = ProcessPoolExecutor(
-        max_workers=min(workers, count),
-        mp_context=multiprocessing.get_context(evaluate.PROCESS_START),
-        initializer=start_worker,
-        initargs=(loaded,),
-    )
     trials = []
-    try:
+    with evaluate.worker_pool(min(workers, count), start_worker, loaded) as pool:
         for number, student in enumerate(loaded):
             played = pool.map(functools.partial(play_in_worker, play, number), range(count))
             trials.append(list(tqdm(played, student.name, count, leave=False, disable=None)))
-    except BrokenExecutor:
-        raise ChildProcessError(evaluate.WORKER_DIED) from None
-    finally:
-        pool.shutdown(cancel_futures=True)
     return trials
 
 

@@ -1,13 +1,14 @@
 """What the two loops really do: their batches, who drives, the curriculum, and that they learn."""
 
 import itertools
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from fakes.commands import rows
-from fakes.training import spy_on, train_tiny, train_unscored
+from fakes.training import parse, spy_on, train_tiny, train_unscored
 
 import distill_student
 import teacher_sac
@@ -54,6 +55,24 @@ def test_demonstrations_fill_their_share_of_a_batch_and_their_imitation_fades(
     fades = [1, 1, 0.8, 0.6, 0.4, 0.2, 0, 0, 0, 0, 0]
     for batch, marks, fade in zip(batches, from_takes, fades, strict=True):
         assert batch["imitation"].tolist() == pytest.approx(fade * np.array(marks), abs=0.03)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_stored_demonstration_shows_what_playing_it_shows(workers):
+    args = parse(teacher_sac, "--cams", 2, "--random-view", "--num-demos", 4, "--num-envs", workers)
+    takes = teacher_sac.scripted_takes(args)
+    buffer = mock.Mock()
+    teacher_sac.store_takes(takes, args, buffer)
+
+    cameras = teacher_sac.front_cameras(args, len(takes))
+    assert len({camera.azimuth for camera in cameras}) == len(takes)
+    played = []
+    for take, camera in zip(takes, cameras, strict=True):
+        with teacher_sac.LiftEnv(cams=2, view=camera) as env:
+            played.append(env.reset(seed=take["seed"])[0]["images"])
+            played += [env.step(action)[0]["images"] for action in take["actions"]]
+    stored = np.concatenate([call.args[0] for call in buffer.add.call_args_list])
+    assert np.array_equal(stored, np.stack(played))
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,7 @@ The policy never sees this scene. What it does see is inset in each tile, pixel 
 
 import functools
 import math
-import multiprocessing
 import sys
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -151,16 +149,10 @@ def labelled(picture: Image.Image, camera: Camera, seen: np.ndarray, lifted: boo
 def film_tiles(task: str, takes: list[Take], args: Args) -> list[list[Image.Image]]:
     cameras = [take.camera for take in takes for _ in take.moments]
     moments = [moment for take in takes for moment in take.moments]
-    context = multiprocessing.get_context(evaluate.PROCESS_START)
-    pool = ProcessPoolExecutor(args.workers, context, initializer=evaluate.become_worker)
-    try:
+    with evaluate.worker_pool(args.workers, evaluate.become_worker) as pool:
         rendered = pool.map(functools.partial(tile, task, args.size), cameras, moments)
         tiles = iter(tqdm(rendered, "frames", len(moments), leave=False, disable=None))
         return [[next(tiles) for _ in take.moments] for take in takes]
-    except BrokenExecutor:
-        raise ChildProcessError(evaluate.WORKER_DIED) from None
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def grid_shape(count: int) -> tuple[int, int]:
