@@ -24,17 +24,21 @@ from sweep_stats import measure, steps_to
 from evaluate import check_limits, require, tell
 from real_robot import markdown_table
 
-SHORT_BUDGET: Point = {"total-timesteps": "8000"}
+SHORT_BUDGETS = {"teacher": "3000", "student": "5000"}  # in steps; too few for scores to saturate
+EVALUATIONS: Point = {"evals": "4", "eval-episodes": "24"}
 LEVEL = 50  # success, in %; the low rungs get no further at a short budget
 # What gets a run to learn at all comes first, since nothing can show a gain on a run that does not.
 FIRST_RUNGS = {
     "teacher": ["episode_steps", "lifted_steps", "demo_share", "bc_weight", "n_step"],
     "student": ["episode_steps", "lifted_steps", "views", "teacher_share", "feat_weight"],
 }
+# Short episodes, and fewer views of easy states, each take two flags, which share a rung.
+SECOND_FLAG = {"episode_steps": "lifted_steps", "approach_share": "carry_share"}
 CAPTION = (
     "Each rung keeps the departures above it. A cell is the mean ± sample standard deviation over "
     "seeds. The gain is in the curve's mean success, against the rung above, with the interval of "
-    "a paired t-test. Seconds leave out evaluations, and were measured on {hardware}."
+    "a paired t-test. Seconds leave out evaluations, and were measured on {hardware}, with "
+    "`--cores {cores}`."
 )
 
 
@@ -65,17 +69,22 @@ def rungs(planner: Planner, role: str, common: Point) -> dict[str, Point]:
     first = [name for name in FIRST_RUNGS[role] if name in departures]
 
     points = {"--paper": point}
-    for name in dict.fromkeys(first + departures):
+    order = list(dict.fromkeys(first + departures))
+    added: list[str] = []
+    for name in order:
         flag = name.replace("_", "-")
         point = point | {flag: as_words(ours[name])}
-        label = f"+ {flag} {point[flag]}"
-        points[label] = common if len(points) == len(departures) else point
+        added.append(f"{flag} {'by default' if ours[name] is None else point[flag]}")
+        if SECOND_FLAG.get(name) not in departures:
+            points["+ " + ", ".join(added)] = common if name == order[-1] else point
+            added = []
     return points
 
 
 def plan(args: Args) -> list[Job]:
     planner = Planner(args.out)
-    common = SHORT_BUDGET | planner.point(args.trainer, read_line(args.flags))
+    short_run = {"total-timesteps": SHORT_BUDGETS[args.trainer]} | EVALUATIONS
+    common = short_run | planner.point(args.trainer, read_line(args.flags))
     require(not {"seed", "paper"} & set(common), "the ladder sets --seed and --paper itself")
     jobs = []
     for seed in range(1, args.seeds + 1):
@@ -126,7 +135,8 @@ def main(args: Args) -> None:
 
     prepare_report(page)
     run(jobs, args)
-    report = f"{table(jobs)}\n\n{CAPTION.format(hardware=hardware())}\n"
+    caption = CAPTION.format(hardware=hardware(), cores=args.cores)
+    report = f"{table(jobs)}\n\n{caption}\n"
     write_report(report, page, "benchmark/ladder.py")
     tell(f"\n{report}\n{page}")
     require_finished(jobs)

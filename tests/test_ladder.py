@@ -12,23 +12,28 @@ import distill_student
 import teacher_sac
 from evaluate import InputError
 
+DEPARTURES_OF_TWO_FLAGS = (["episode_steps", "lifted_steps"], ["approach_share", "carry_share"])
+
 
 @pytest.mark.parametrize(
     ("role", "script"), [("teacher", teacher_sac), ("student", distill_student)]
 )
-def test_each_rung_changes_one_flag_from_the_papers_recipe_to_ours(role, script, tmp_path):
+def test_each_rung_adds_one_departure_from_the_papers_recipe_to_ours(role, script, tmp_path):
     jobs = ladder.plan(ladder.Args(role, seeds=1, out=tmp_path))
     flags = [vars(replace(job.args, paper=False)) for job in jobs]
     assert flags[0] | script.PAPER == flags[0]
-    assert flags[-1] == vars(script.Args(total_timesteps=8000, num_envs=4, threads=1))
+    short = {"total_timesteps": int(ladder.SHORT_BUDGETS[role]), "evals": 4, "eval_episodes": 24}
+    assert flags[-1] == vars(script.Args(**short, num_envs=4, threads=1))
     for job, (before, after) in zip(jobs[1:], itertools.pairwise(flags), strict=True):
-        (changed,) = [name for name in before if before[name] != after[name]]
-        assert job.label.startswith(f"+ {changed.replace('_', '-')} ")
+        changed = [name for name in before if before[name] != after[name]]
+        named = [part.split()[0] for part in job.label.removeprefix("+ ").split(", ")]
+        assert named == [name.replace("_", "-") for name in changed]
+        assert len(changed) == 1 or changed in DEPARTURES_OF_TWO_FLAGS
 
 
 def test_the_table_compares_each_rung_with_the_one_above(tmp_path):
     jobs = ladder.plan(ladder.Args("student", seeds=2, out=tmp_path))
-    last_rates = {"--paper": (0.2, 0.2), "+ episode-steps 60": (1.0, 0.99)}
+    last_rates = {"--paper": (0.2, 0.2), "+ views 8": (1.0, 0.99)}
     jobs = [job for job in jobs if job.label in last_rates]
     for job in jobs:
         rate = last_rates[job.label][job.args.seed - 1]
@@ -39,10 +44,13 @@ def test_the_table_compares_each_rung_with_the_one_above(tmp_path):
         (job.folder / "result.json").write_text(json.dumps({"random": {"success_rate": rate}}))
     *_, paper, rung = (" ".join(row.split()) for row in ladder.table(jobs).splitlines())
     assert paper == "| --paper | 20.0 ± 0.0 | never | never | 100 ± 0 | - | - | - |"
-    assert rung.startswith(
-        "| + episode-steps 60 | 99.5 ± 0.7 | 4020 ± 29 | 50 ± 0 | 100 ± 0 | +39.8"
-    )
+    assert rung.startswith("| + views 8 | 99.5 ± 0.7 | 4020 ± 29 | 50 ± 0 | 100 ± 0 | +39.8")
     assert rung.endswith("| clearly higher |")
+
+
+def test_setting_one_of_a_departures_two_flags_leaves_a_rung_for_the_other(tmp_path):
+    jobs = ladder.plan(ladder.Args("student", seeds=1, flags="--lifted-steps 5", out=tmp_path))
+    assert [job.label for job in jobs[:3]] == ["--paper", "+ episode-steps 60", "+ views 8"]
 
 
 @pytest.mark.slow
