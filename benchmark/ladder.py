@@ -38,8 +38,10 @@ CAPTION = (
     "Each rung keeps the departures above it. A cell is the mean ± sample standard deviation over "
     "seeds. The gain is in the curve's mean success, against the rung above, with the interval of "
     "a paired t-test. Seconds leave out evaluations, and were measured on {hardware}, with "
-    "`--cores {cores}`."
+    "`--cores {cores} --clock {clock}`."
 )
+
+type Clock = Literal["wall", "cpu"]
 
 
 @dataclass
@@ -50,6 +52,8 @@ class Args(Resources):
     """training seeds for each rung, from 1 up"""
     flags: str = ""
     """flags for every run, as --flags="--task mug"; a departure that is set here has no rung"""
+    clock: Clock = "wall"
+    """cpu adds up the time of a run's processes, and so suits a machine that is not quiet"""
     out: Path = Path("runs/ladder")
     """the folder for the runs and the table"""
 
@@ -95,19 +99,25 @@ def plan(args: Args) -> list[Job]:
     return jobs
 
 
-def curve_in_seconds(job: Job) -> list[tuple[float, float]]:
+def training_seconds(row: dict[str, float], clock: Clock) -> float:
+    if clock == "cpu":
+        return row["cpu_seconds"]  # the evaluations' processes are not in it
+    return row["seconds"] - row["eval/seconds"]
+
+
+def curve_in_seconds(job: Job, clock: Clock) -> list[tuple[float, float]]:
     evaluations = [row for row in read_metrics(job.folder) if "eval/success_rate" in row]
-    return [(row["seconds"] - row["eval/seconds"], row["eval/success_rate"]) for row in evaluations]
+    return [(training_seconds(row, clock), row["eval/success_rate"]) for row in evaluations]
 
 
-def table(jobs: list[Job]) -> str:
+def table(jobs: list[Job], clock: Clock) -> str:
     rows = [["rung", "last success %", f"steps to {LEVEL}%", f"seconds to {LEVEL}%", "seconds"]]
     rows[0] += ["gain", "95% interval", "verdict"]
     above: dict[int, Any] = {}
     for label, seeds in seeds_by_label(jobs).items():
         finished = [job for job in seeds if job.finished]
         runs = {job.args.seed: measure(job) for job in finished}
-        curves = [curve_in_seconds(job) for job in finished]
+        curves = [curve_in_seconds(job, clock) for job in finished]
         pairs = [(ours, above[seed]) for seed, ours in runs.items() if seed in above]
         rows.append(
             [
@@ -135,8 +145,8 @@ def main(args: Args) -> None:
 
     prepare_report(page)
     run(jobs, args)
-    caption = CAPTION.format(hardware=hardware(), cores=args.cores)
-    report = f"{table(jobs)}\n\n{caption}\n"
+    caption = CAPTION.format(hardware=hardware(), cores=args.cores, clock=args.clock)
+    report = f"{table(jobs, args.clock)}\n\n{caption}\n"
     write_report(report, page, "benchmark/ladder.py")
     tell(f"\n{report}\n{page}")
     require_finished(jobs)

@@ -39,13 +39,15 @@ def test_the_table_compares_each_rung_with_the_one_above(tmp_path):
         rate = last_rates[job.label][job.args.seed - 1]
         start = {"step": 0, "seconds": 5, "eval/seconds": 5, "eval/success_rate": 0}
         end = {"step": 8000, "seconds": 110, "eval/seconds": 10, "eval/success_rate": rate}
+        start["cpu_seconds"], end["cpu_seconds"] = 0, 180
         job.folder.mkdir()
         (job.folder / "metrics.jsonl").write_text(f"{json.dumps(start)}\n{json.dumps(end)}\n")
         (job.folder / "result.json").write_text(json.dumps({"random": {"success_rate": rate}}))
-    *_, paper, rung = (" ".join(row.split()) for row in ladder.table(jobs).splitlines())
+    *_, paper, rung = (" ".join(row.split()) for row in ladder.table(jobs, "wall").splitlines())
     assert paper == "| --paper | 20.0 ± 0.0 | never | never | 100 ± 0 | - | - | - |"
     assert rung.startswith("| + views 8 | 99.5 ± 0.7 | 4020 ± 29 | 50 ± 0 | 100 ± 0 | +39.8")
     assert rung.endswith("| clearly higher |")
+    assert "| 90 ± 1 | 180 ± 0 |" in " ".join(ladder.table(jobs, "cpu").split())
 
 
 def test_setting_one_of_a_departures_two_flags_leaves_a_rung_for_the_other(tmp_path):
