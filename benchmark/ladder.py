@@ -24,7 +24,7 @@ from sweep_stats import measure, steps_to
 from evaluate import check_limits, require, tell
 from real_robot import markdown_table
 
-SHORT_BUDGETS = {"teacher": "3000", "student": "5000"}  # in steps; too few for scores to saturate
+SHORT_BUDGETS = {"teacher": "3000", "student": "5000"}  # in steps
 EVALUATIONS: Point = {"evals": "4", "eval-episodes": "24"}
 LEVEL = 50  # success, in %; the low rungs get no further at a short budget
 # What gets a run to learn at all comes first, since nothing can show a gain on a run that does not.
@@ -78,10 +78,13 @@ def rungs(planner: Planner, role: str, common: Point) -> dict[str, Point]:
     for name in order:
         flag = name.replace("_", "-")
         point = point | {flag: as_words(ours[name])}
-        added.append(f"{flag} {'by default' if ours[name] is None else point[flag]}")
-        if SECOND_FLAG.get(name) not in departures:
-            points["+ " + ", ".join(added)] = common if name == order[-1] else point
-            added = []
+        shown = "by default" if ours[name] is None else point[flag]
+        added.append(f"{flag} {shown}")
+        if SECOND_FLAG.get(name) in departures:
+            continue  # the next flag completes this rung
+        label = "+ " + ", ".join(added)
+        points[label] = common if name == order[-1] else point
+        added = []
     return points
 
 
