@@ -49,6 +49,10 @@ def our_cell(runs: list[Run], view: str) -> str:
     return f"{success} ({mean_return})"
 
 
+def steps_cell(runs: list[Run]) -> str:
+    return f"{runs[0]['args']['total_timesteps']:,}" if runs else "-"
+
+
 def paper_cell(success: float | None, mean_return: float | None) -> str:
     if success is None:
         return "-"
@@ -56,10 +60,10 @@ def paper_cell(success: float | None, mean_return: float | None) -> str:
 
 
 def table_one(results: Results, task: str) -> str:
-    rows = [[task, "seeds", "fixed view", "the paper", "random views", "the paper"]]
+    rows = [[task, "seeds", "steps", "fixed view", "the paper", "random views", "the paper"]]
     for name, row in ROWS.items():
         runs = results.seeds(task, name)
-        cells = [row.title, f"{len(runs)} of {SEEDS}"]
+        cells = [row.title, f"{len(runs)} of {SEEDS}", steps_cell(runs)]
         successes = row.success.get(task, (None, None))
         returns = row.returns.get(task, (None, None))
         for view, success, mean_return in zip(VIEWS, successes, returns, strict=True):
@@ -69,10 +73,11 @@ def table_one(results: Results, task: str) -> str:
 
 
 def cube_table(results: Results, heading: str, titles: dict[str, str], seeds: int) -> str:
-    rows = [[heading, "seeds", "fixed view", "random views"]]
+    rows = [[heading, "seeds", "steps", "fixed view", "random views"]]
     for name, title in titles.items():
         runs = results.seeds("cube", name, seeds)
-        rows.append([title, f"{len(runs)} of {seeds}", *(our_cell(runs, view) for view in VIEWS)])
+        scores = [our_cell(runs, view) for view in VIEWS]
+        rows.append([title, f"{len(runs)} of {seeds}", steps_cell(runs), *scores])
     return markdown_table(rows)
 
 
@@ -157,14 +162,6 @@ def name_code(results: Results) -> str:
     return f"commit {' or '.join(commits)}" if commits else f"not committed; digest {results.code}"
 
 
-def list_budgets(results: Results) -> str:
-    budgets = set()
-    for name, run in results.runs.items():
-        task, role, *_ = name.split("-")
-        budgets.add((task, role, run["args"]["total_timesteps"]))
-    return ", ".join(f"{task} {role}s {steps:,}" for task, role, steps in sorted(budgets))
-
-
 def figure_files(page: Path) -> list[Path]:
     return [page.parent / "images" / name for name in FIGURES]
 
@@ -193,7 +190,6 @@ def write_page(results: Results, page: Path) -> None:
         runs=len(results.runs),
         code=name_code(results),
         hardware="; ".join(sorted({run["hardware"] for run in results.files.values()})),
-        budgets=list_budgets(results),
         trials=" or ".join(map(str, sorted(trials))),
         fails=f"{FAILS:.0%}",
         cube=table_one(results, "cube"),

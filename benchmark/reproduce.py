@@ -29,10 +29,24 @@ from sweep_run import Resources, require_finished, run, run_command
 import evaluate
 from evaluate import InputError, prepare_output, require, tell
 
-EQUAL_BUDGETS: dict[str, Point] = {  # left alone, these depend on a run's object and cameras
-    "teacher": {"total-timesteps": "60000", "train-frequency": "6", "batch-size": "32"},
-    "student": {"total-timesteps": "66000"},
+# A teacher that trains longer makes a better student, even once its own success has levelled. So
+# every teacher gets the steps that the slowest one, with one camera, needs on that object.
+TEACHER_BUDGETS: dict[str, Point] = {
+    "cube": {"total-timesteps": "28000"},
+    "mug": {"total-timesteps": "92000"},
 }
+LONGER_BUDGETS: dict[str, Point] = {  # of the runs that are slower still
+    "cube-teacher-random-camera": {"total-timesteps": "60000"},
+    "cube-teacher-paper": {"total-timesteps": "60000"},
+    "cube-student-paper": {
+        "total-timesteps": "180000",
+        "buffer-size": "200000",
+        "learning-rate": "4e-3",
+        "weight-decay": "0.03",
+    },
+}
+# One camera has more updates by default, which would hide what a camera costs.
+EQUAL_UPDATES: Point = {"train-frequency": "6", "batch-size": "32"}
 PAPER_TRIALS: Point = {"eval-episodes": "100"}  # a short run would take fewer
 TEACHERS: dict[str, Point] = {
     "3cam": {"cams": "3"},
@@ -70,12 +84,8 @@ class Experiments:
     def __init__(self, args: Args) -> None:
         self.planner = Planner(args.out)
         self.flags = {
-            "teacher": PAPER_TRIALS
-            | EQUAL_BUDGETS["teacher"]
-            | self.read_flags("teacher", args.teacher_flags),
-            "student": PAPER_TRIALS
-            | EQUAL_BUDGETS["student"]
-            | self.read_flags("student", args.student_flags),
+            "teacher": PAPER_TRIALS | self.read_flags("teacher", args.teacher_flags),
+            "student": PAPER_TRIALS | self.read_flags("student", args.student_flags),
         }
         # Each teacher comes just before its students, and the three-camera rows come first.
         self.jobs: dict[str, Job] = {}
@@ -101,7 +111,8 @@ class Experiments:
         self, task: str, seed: int, kind: str, own: Point, students: dict[str, Point]
     ) -> None:
         def add(role: str, row: str, point: Point, teacher: Job | None = None) -> Job:
-            flags = self.flags[role] | {"task": task, "seed": str(seed)} | point
+            chosen = {"task": task, "seed": str(seed)} | point
+            flags = budget(task, role, row) | self.flags[role] | chosen
             name = f"{task}-{role}-{row}-seed{seed}"
             self.jobs[name] = replace(self.planner.job(role, flags, teacher), label=name)
             return self.jobs[name]
@@ -111,8 +122,9 @@ class Experiments:
             add("student", row, point, teacher)
 
     def timings(self, task: str) -> dict[str, Timing]:
+        recipes = {"teacher": TEACHER_BUDGETS[task] | EQUAL_UPDATES, "student": {}}
         return {
-            role: Timing(self.planner, role, flags | {"task": task})
+            role: Timing(self.planner, role, recipes[role] | flags | {"task": task})
             for role, flags in self.flags.items()
         }
 
@@ -124,6 +136,12 @@ class Experiments:
         digests += [buffer_digest(), digest(scorer.read_bytes())]
         files = [*(script.path for script in scripts), scorer, *BUFFER_SOURCES]
         return {"code": digest(" ".join(digests).encode()), "commit": last_commit(files)}
+
+
+def budget(task: str, role: str, row: str) -> Point:
+    """The flags that set a run's length. A student without any has its script's default."""
+    usual = TEACHER_BUDGETS[task] if role == "teacher" else {}
+    return LONGER_BUDGETS.get(f"{task}-{role}-{row}", usual)
 
 
 def students_of(task: str, seed: int, kind: str) -> dict[str, Point]:

@@ -14,6 +14,7 @@ import reproduce
 from fakes.commands import ROOT
 
 import evaluate
+import teacher_sac
 from evaluate import InputError
 
 TINY = "--total-timesteps 16 --num-envs 1 --eval-episodes 1 --evals 1 --width 8 --batch-size 4"
@@ -54,7 +55,7 @@ def write_row(folder, row, rates):
         write_run(folder, f"{row}-seed{seed}", rate, rate)
 
 
-def test_every_cell_of_the_report_has_its_runs_at_one_budget(experiments):
+def test_every_cell_of_the_report_has_its_runs(experiments):
     jobs = experiments.jobs
     rows = {f"{task}-{row}" for task in ("cube", "mug") for row in paper_results.ROWS}
     rows |= {f"cube-{row}" for row in paper_results.FEATURE_LOSSES}
@@ -62,10 +63,23 @@ def test_every_cell_of_the_report_has_its_runs_at_one_budget(experiments):
     cells |= {f"cube-{row}-seed1" for row in paper_report.CURRICULA | paper_report.DEPARTURES}
     assert jobs.keys() == cells
     assert len({job.folder for job in jobs.values()}) == len(cells) == 58
-    assert len({(job.role, job.args.task, job.args.total_timesteps) for job in jobs.values()}) == 4
     assert jobs["cube-teacher-paper-seed1"].args.n_step == 1
     assert jobs["cube-student-paper-seed1"].args.views == 1
     assert experiments.folders.keys() == {file.stem for file in KEPT.iterdir()}
+
+
+@pytest.mark.parametrize("task", paper_results.TASKS)
+def test_every_teacher_has_the_steps_that_one_camera_needs(task, experiments):
+    needed = teacher_sac.default_flags(teacher_sac.Args(task=task, cams=1)).total_timesteps
+    for kind in ("1cam", "2cam", "3cam", "cross-view"):
+        assert experiments.jobs[f"{task}-teacher-{kind}-seed1"].args.total_timesteps == needed
+    assert experiments.jobs[f"{task}-teacher-random-camera-seed1"].args.total_timesteps >= needed
+
+
+def test_the_timed_teachers_differ_only_in_their_cameras(experiments):
+    jobs = experiments.timings("cube")["teacher"].jobs
+    one, two, three = (vars(job.args) | {"cams": None, "run_dir": None} for job in jobs)
+    assert one == two == three
 
 
 def test_students_follow_their_teacher_and_three_cameras_come_first(experiments):
@@ -155,7 +169,7 @@ def test_the_page_puts_each_figure_in_its_cell(experiments, tmp_path):
     paper_report.main(tmp_path, tmp_path / "page/results.md")
     page = re.sub(" +", " ", (tmp_path / "page/results.md").read_text(encoding="utf-8"))
     ours = "60.0 ± 10.0 (5400 ± 900)"
-    assert f"| teacher, 1 camera | 3 of 3 | {ours} | 0.0 (0) | {ours} | 0.0 (0) |" in page
+    assert f"| teacher, 1 camera | 3 of 3 | 9 | {ours} | 0.0 (0) | {ours} | 0.0 (0) |" in page
     assert "| 91.6 (7567) | 100.0 ± 0.0 (9000 ± 0) | 81.7 (6334) |" in page
     assert (
         "cannot learn the mug**: does not hold" in page and "alone fails**: holds in part" in page
