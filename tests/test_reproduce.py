@@ -22,6 +22,7 @@ TINY += " --buffer-size 200 --no-cuda"
 TINY_TEACHER = f"{TINY} --num-demos 1 --warmup-updates 1"
 TINY_STUDENT = f"{TINY} --teacher-steps 4"
 KEPT = ROOT / "benchmark/results/paper"
+LEVELLED = ROOT / "benchmark/results/paper_levelled"
 
 
 @pytest.fixture(scope="module")
@@ -192,6 +193,11 @@ def test_the_docs_page_is_the_report_of_the_kept_results(tmp_path):
     with pytest.raises(InputError, match="has been edited"):
         paper_report.main(page=page)
     assert page.read_text(encoding="utf-8") == edited
+
+
+def test_the_levelled_page_is_the_report_of_its_results(tmp_path):
+    paper_report.main(LEVELLED, tmp_path / "results.md")
+    assert (tmp_path / "results.md").read_bytes() == (LEVELLED / "results.md").read_bytes()
 
 
 def test_the_page_says_which_code_made_it_and_what_its_paper_rows_lacked(tmp_path):
